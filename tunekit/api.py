@@ -1,0 +1,88 @@
+"""The functions that `import tunekit` offers. Heavy libraries load on first use."""
+
+from collections.abc import Mapping
+
+from tunekit import registry
+from tunekit.core.config import Value
+from tunekit.core.errors import TunekitError, whole_number
+from tunekit.core.kernel import Task
+from tunekit.core.problem import Shape
+from tunekit.core.settings import Settings
+from tunekit.core.trial import tally
+from tunekit.evaluate.machine import Machine
+from tunekit.model.occupancy import MAX_THREADS, Occupancy, fit
+from tunekit.store.study import Study
+
+
+class NoWinnerError(TunekitError):
+    """Every config failed. `study` holds the trials."""
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self.study = study
+
+    def __str__(self) -> str:
+        groups = [f"  {n} {t.status}, such as: {t.reason}" for n, t in tally(self.study.trials)]
+        head = f"no config of {self.study.kernel} {self.study.problem.shape_text} worked:"
+        return "\n".join([head, *groups])
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during `tune`. `study` holds the finished trials, marked incomplete."""
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self.study = study
+
+
+def tune(
+    kernel: str,
+    shape: Shape | None = None,
+    dtype: object = None,
+    *,
+    options: Mapping[str, Value] | None = None,
+    device: str | None = None,
+    mode: str = "auto",
+    trials: int | None = None,
+    timeout: float | None = None,
+    seed: int = 0,
+    sampler: str = "guided",
+    prune: bool = True,
+) -> Study:
+    """Find the fastest config of a kernel for one problem.
+
+    The arguments are those of `tunekit tune`. `study.source` says whether the times were
+    measured or modeled. Bad input raises InputError, and a search in which every config
+    fails raises NoWinnerError.
+    """
+    from tunekit.search.tuner import Tuner
+
+    found = registry.find(kernel)
+    settings = Settings.parse(sampler, trials, timeout, seed, prune)
+    with Machine(device, mode) as machine:
+        problem = found.problem(machine.device, shape, dtype, options)
+        tuner = Tuner(Task(found, problem, machine.device), settings, machine)
+        try:
+            tuner.run()
+        except KeyboardInterrupt:
+            raise Interrupted(tuner.study()) from None
+    study = tuner.study()
+    if study.best is None:
+        raise NoWinnerError(study)
+    return study
+
+
+def occupancy(device: str, num_warps: int, registers: int, shared_bytes: int = 0) -> Occupancy:
+    """How many blocks fit on one SM of `device`, what limits them, and what would fit more.
+
+    `registers` is for one thread. On AMD it counts vector and accumulation registers together,
+    and `num_warps` counts 64-lane wavefronts.
+    """
+    with Machine(device, "model") as machine:
+        arch = machine.device.arch
+    return fit(
+        arch,
+        whole_number("the number of warps", num_warps, 1, MAX_THREADS // arch.lanes),
+        whole_number("the number of registers", registers, 1, arch.max_registers),
+        whole_number("shared memory in bytes", shared_bytes, 0, 2**40),
+    )

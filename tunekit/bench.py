@@ -1,0 +1,42 @@
+"""The benchmark: a winner timed afresh, beside torch and the copy limit, in one process."""
+
+from msgspec import Struct
+
+from tunekit.core.config import Config
+from tunekit.core.errors import TunekitError
+from tunekit.core.kernel import Task
+from tunekit.core.problem import Problem
+from tunekit.core.trial import Timing
+from tunekit.evaluate.case import SampleCase
+from tunekit.evaluate.machine import Machine
+from tunekit.store.study import Best
+
+
+class Result(Struct, frozen=True):
+    kernel: str
+    problem: Problem
+    config: Config
+    # What the study that found the config reported for it.
+    study_us: float
+    # tunekit, default, torch and, for a memory-bound kernel, copy.
+    timings: dict[str, Timing]
+
+    def speed(self, rival: str) -> float | None:
+        """tunekit's speed as a multiple of a rival's."""
+        theirs = self.timings.get(rival)
+        return theirs.time_us / self.timings["tunekit"].time_us if theirs else None
+
+
+def race(machine: Machine, task: Task, winner: Best) -> Result:
+    assert machine.gpu is not None
+    configs = {"tunekit": winner.config, "default": task.default()}
+    futures = {name: machine.pool.submit(task, config) for name, config in configs.items()}
+    builds = {name: future.result() for name, future in futures.items()}
+    entrants = {name: build.calls for name, build in builds.items() if build.status == "ok"}
+    outcomes = machine.gpu.race(SampleCase.of(task), entrants)
+    ours = outcomes.get("tunekit", builds["tunekit"])
+    if ours.status != "ok":
+        what = f"{task.kernel.name} {task.problem.shape_text} with {winner.config}"
+        raise TunekitError(f"{what}: {ours.status}: {ours.reason}")
+    timings = {name: outcome.timing for name, outcome in outcomes.items() if outcome.timing}
+    return Result(task.kernel.name, task.problem, winner.config, winner.time_us, timings)

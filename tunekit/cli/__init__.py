@@ -1,0 +1,39 @@
+"""The command line. Exit status: 0 done, 1 the work failed, 2 bad input, 130 interrupted."""
+
+import signal
+import sys
+
+import typer
+
+from tunekit.cli import bench, devices, explain, tune
+from tunekit.cli.console import note
+from tunekit.core.errors import InputError, TunekitError
+
+app = typer.Typer(
+    help="An autotuner for Triton kernels: measured on a GPU, modeled without one.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (tune.tune, explain.explain, devices.occupancy, devices.devices, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    # Typer turns KeyboardInterrupt into status 130. SIGINT is set too, since a shell's
+    # background job starts with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        app(prog_name="tunekit")
+    except TunekitError as error:
+        note(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    # A second signal must not cut short the saving of the study.
+    for ignored in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ignored, signal.SIG_IGN)
+    raise KeyboardInterrupt

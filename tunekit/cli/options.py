@@ -1,0 +1,29 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tunekit import registry
+
+KernelName = Annotated[
+    str, Argument(metavar="KERNEL", help=f"One of: {', '.join(registry.names())}.")
+]
+SHAPE_HELP = "ROWSxCOLS, or MxNxK for gemm."
+Dtype = Annotated[
+    str | None,
+    Option(metavar="D", help="bf16, fp16 or fp32. Default: bf16, or fp16 on a card without it."),
+]
+Options = Annotated[
+    list[str] | None,
+    Option("--option", metavar="K=V", help="The rest of the problem, such as layout=nn."),
+]
+DeviceName = Annotated[
+    str | None,
+    Option(
+        "--device",
+        metavar="D",
+        help="cuda:N, or a name from `devices`. Default: the first GPU, else h100-sxm.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]

@@ -1,0 +1,75 @@
+"""A study in words."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunekit.cli import console
+from tunekit.core.problem import SHORT_DTYPES, Problem
+from tunekit.core.trial import Resources, tally
+from tunekit.store.study import Best, Study
+
+_RIVALS = {"torch": "torch", "default": "the untuned default", "copy": "a plain copy"}
+
+
+def duration(time_us: float) -> str:
+    return f"{time_us:.2f} us" if time_us < 100 else f"{time_us:.1f} us"
+
+
+def heading(kernel: str, problem: Problem, device: str) -> str:
+    options = f" ({problem.options})" if problem.options else ""
+    return f"{kernel} {problem.shape_text} {SHORT_DTYPES[problem.dtype]}{options} on {device}"
+
+
+def resources(used: Resources) -> str:
+    parts = [
+        f"{used.registers} registers",
+        f"{used.spill_bytes} B spilled" if used.spill_bytes else "no spills",
+        f"{used.shared_bytes} B shared",
+        f"{used.blocks_per_sm} per SM (limited by {' and '.join(used.limiters)})",
+        used.matrix_instruction,
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def show(study: Study, path: Path) -> None:
+    assert study.best is not None
+    measured = study.source == "measured"
+    source = "measured" if measured else "modeled: every time is a prediction, nothing was run"
+    title = f"{heading(study.kernel, study.problem, study.device.name)}, {source}"
+    console.show_facts(title, [*_winner(study, study.best), *_trials(study), ("study", str(path))])
+
+
+def _winner(study: Study, best: Best) -> Iterator[tuple[str, str]]:
+    mark = "" if study.source == "measured" else " predicted"
+    spread = "" if best.spread_us is None else f", spread {duration(best.spread_us)}"
+    yield "config", str(best.config)
+    yield "time", f"{duration(best.time_us)}{mark}{spread}"
+
+    work, device = study.work, study.device
+    if work and device.peak_gbps and device.peak_tflops:
+        gbps, tflops = work.dram_bytes / best.time_us / 1e3, work.flops / best.time_us / 1e6
+        # Whichever of the two limits is nearer.
+        rate, peak, unit = max(
+            (gbps, device.peak_gbps, "GB/s"),
+            (tflops, device.peak_tflops, "TFLOP/s"),
+            key=lambda row: row[0] / row[1],
+        )
+        yield "rate", f"{rate:.4g} {unit}{mark}, {rate / peak:.0%} of the peak of {peak:.4g}"
+
+    label = "speed"
+    for name, rival in _RIVALS.items():
+        if timing := study.baselines.get(name):
+            ratio = timing.time_us / best.time_us
+            yield label, f"{ratio:.2f}x {rival} ({duration(timing.time_us)}{mark})"
+            label = ""
+    yield "compiled", resources(best.resources)
+
+
+def _trials(study: Study) -> Iterator[tuple[str, str]]:
+    counts = Counter(trial.status for trial in study.trials)
+    pruned = counts["pruned"]
+    space = f" of {study.search.space_size} configs" if study.search else ""
+    yield "trials", f"{len(study.trials) - pruned} evaluated and {pruned} pruned{space}"
+    for count, example in tally(study.trials):
+        yield "", f"{count} {example.status}, such as {example.reason}"

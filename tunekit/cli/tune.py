@@ -1,0 +1,133 @@
+"""`tunekit tune`."""
+
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tunekit import registry
+from tunekit.api import NoWinnerError
+from tunekit.cli import console, summary
+from tunekit.cli.options import SHAPE_HELP, DeviceName, Dtype, Json, KernelName, Options
+from tunekit.core.config import parse_pairs
+from tunekit.core.kernel import Task
+from tunekit.core.settings import DEFAULT_TRIALS, MODES, SAMPLERS, Settings
+from tunekit.core.trial import Trial
+from tunekit.evaluate.machine import Machine
+from tunekit.store import files, naming
+from tunekit.store.study import Study
+
+
+def tune(
+    kernel: KernelName,
+    shape: Annotated[
+        list[str] | None, Option(metavar="S", help=f"{SHAPE_HELP} Repeat it to tune several.")
+    ] = None,
+    dtype: Dtype = None,
+    options: Options = None,
+    device: DeviceName = None,
+    mode: Annotated[
+        str, Option(metavar="|".join(MODES), help="auto measures if the device is present.")
+    ] = "auto",
+    trials: Annotated[
+        int | None,
+        Option(metavar="N", help=f"Configs to evaluate. Default: {DEFAULT_TRIALS}; all for grid."),
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Time for each shape's search.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="The sampler's seed.")] = 0,
+    sampler: Annotated[
+        str, Option(metavar="NAME", help=f"One of: {', '.join(SAMPLERS)}.")
+    ] = "guided",
+    no_prune: Annotated[
+        bool, Option("--no-prune", help="Try even the configs that the model rules out.")
+    ] = False,
+    out: Annotated[
+        str | None, Option(metavar="PATH", help="The study's file or folder. Default: studies/")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Find a kernel's fastest config, and save the study."""
+    found = registry.find(kernel)
+    settings = Settings.parse(sampler, trials, timeout, seed, not no_prune)
+    given = parse_pairs(options or ())
+    shapes: list[str | None] = [*shape] if shape else [None]
+    for each in shapes:
+        # Typing errors are reported before any process starts.
+        found.parse(each, dtype or "fp16", given)
+
+    studies: list[Study] = []
+    with Machine(device, mode) as machine:
+        problems = dict.fromkeys(found.problem(machine.device, s, dtype, given) for s in shapes)
+        tasks = [Task(found, problem, machine.device) for problem in problems]
+        paths = [_destination(task, out, len(tasks), machine) for task in tasks]
+        for path in paths:
+            files.prepare(path)
+        if machine.note:
+            console.note(machine.note)
+        try:
+            for task, path in zip(tasks, paths, strict=True):
+                run(task, settings, machine, path, studies)
+                if not json and studies[-1].best:
+                    summary.show(studies[-1], path)
+                else:
+                    console.note(f"The {studies[-1].source} study is saved in {path}")
+        finally:
+            if json and studies:
+                documents = ",".join(study.to_json() for study in studies)
+                sys.stdout.write(documents if len(shapes) == 1 else f"[{documents}]\n")
+    failures = [NoWinnerError(study) for study in studies if study.best is None]
+    for failure in failures[:-1]:
+        console.note(f"error: {failure}")
+    if failures:
+        raise failures[-1]
+
+
+def run(
+    task: Task, settings: Settings, machine: Machine, path: Path | None, studies: list[Study]
+) -> None:
+    """Tune behind a progress bar. However it ends, the study joins `studies` and is saved."""
+    from tunekit.search.tuner import Tuner
+
+    tuner = Tuner(task, settings, machine)
+    best_us = math.inf
+    try:
+        with console.progress() as progress:
+            name = f"{task.kernel.name} {task.problem.shape_text}"
+            bar = progress.add_task(name, total=tuner.budget, status="")
+
+            def advance(trial: Trial) -> None:
+                nonlocal best_us
+                best_us = min(best_us, trial.time_us or math.inf)
+                status = f"best {summary.duration(best_us)}{'' if machine.gpu else ' predicted'}"
+                progress.update(bar, advance=1, status=status if best_us < math.inf else "")
+
+            tuner.run(advance)
+    finally:
+        study = tuner.study()
+        studies.append(study)
+        if path and study.complete:
+            study.save(path)
+        elif path:
+            # Part of a study must not replace a whole one.
+            partial = study.save(naming.unused(path))
+            done = sum(trial.status != "pruned" for trial in study.trials)
+            console.note(f"Stopped early. {done} trials are saved, marked incomplete, in {partial}")
+
+
+def _destination(task: Task, out: str | None, count: int, machine: Machine) -> Path:
+    name = naming.stem(task) + ("" if machine.gpu else "-modeled")
+    if out is None:
+        return naming.unused(Path("studies", f"{task.device.name}-{name}.json"))
+    path = Path(out).expanduser()
+    is_file = path.name.endswith((".json", ".json.gz"))
+    if out.endswith(os.sep) or os.path.isdir(path) or (count > 1 and not is_file):  # noqa: PTH112
+        return path / f"{name}.json"
+    if count > 1:
+        stem, _, suffix = path.name.rpartition(".json")
+        return path.with_name(f"{stem}-{task.problem.shape_text}.json{suffix}")
+    return path

@@ -1,0 +1,80 @@
+"""The one module that touches Triton's private names. Tested on Triton 3.6 and the newest."""
+
+import hashlib
+import importlib
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from tunekit.core.binary import Binary, Source
+from tunekit.core.device import Architecture
+
+
+def warm_compiler() -> None:
+    """Do now what the first compile would: hash Triton's library, which takes up to a second."""
+    triton.runtime.cache.triton_key()
+
+
+def compile_source(source: Source, arch: Architecture) -> Any:
+    """Compile for `arch`. It needs no GPU, but fails under TRITON_INTERPRET=1."""
+    nvidia = arch.vendor == "nvidia"
+    target = GPUTarget(
+        "cuda" if nvidia else "hip", int(arch.name[3:]) if nvidia else arch.name, arch.lanes
+    )
+    attributes: dict[tuple[int], list[list[object]]] = {}
+    for index, parameter in enumerate(source.parameters):
+        if parameter.divisor > 1:
+            attributes.setdefault((index,), []).append(["tt.divisibility", parameter.divisor])
+        if parameter.near and not nvidia:
+            attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
+    function = getattr(importlib.import_module(source.module), source.function)
+    signature = {p.name: p.type for p in source.parameters}
+    constants = {p.name: p.constant for p in source.parameters if p.type == "constexpr"}
+    tree = ASTSource(function, signature, constants, attributes)
+    return triton.compile(tree, target=target, options=dict(source.options))
+
+
+def metadata(kernel: Any) -> dict[str, Any]:
+    return dict(kernel.metadata._asdict())
+
+
+def to_binary(kernel: Any) -> Binary:
+    code = f"kernel.{'cubin' if 'cubin' in kernel.asm else 'hsaco'}"
+    files = {
+        "kernel.json": json.dumps(metadata(kernel), default=vars).encode(),
+        code: kernel.kernel,
+    }
+    digest = hashlib.sha256(kernel.kernel + str(kernel.metadata.shared).encode()).hexdigest()
+    return Binary(kernel.name, dict(kernel.src.signature), files, digest)
+
+
+def load_binary(binary: Binary) -> Any:
+    """Load onto the current GPU. Keep the result: Triton 3.9 unloads what is collected."""
+    with tempfile.TemporaryDirectory(prefix="tunekit-") as folder:
+        paths = {name: Path(folder, name) for name in binary.files}
+        for name, content in binary.files.items():
+            paths[name].write_bytes(content)
+        source = SimpleNamespace(signature=dict(binary.signature), constants={})
+        kernel = CompiledKernel(source, paths, binary.digest)
+    kernel._init_handles()
+    return kernel
+
+
+def cuobjdump(cubin: bytes, flag: str) -> str:
+    """What Triton's bundled cuobjdump says of a cubin."""
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [tools.cuobjdump.path, flag, file.name]
+        # It looks for the disassembler on the PATH.
+        environment = {"PATH": str(Path(tools.nvdisasm.path).parent)}
+        done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+    return done.stdout

@@ -1,0 +1,78 @@
+"""What goes into Triton's compiler and what comes out, as plain data that can be sent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from tunekit.core.config import Config
+from tunekit.core.launch import Descriptor, Launch, Operand, Varying
+from tunekit.core.problem import SHORT_DTYPES
+
+
+class Parameter(Struct, frozen=True):
+    """What the compiler is told of one argument."""
+
+    name: str
+    # Triton's name for its type, such as "*bf16", "i32" or "constexpr".
+    type: str
+    constant: Any = None
+    divisor: int = 1
+    # For a pointer: every offset from it fits in 32 bits.
+    near: bool = False
+
+
+class Source(Struct, frozen=True):
+    """A specialized function. Launches with equal sources share a binary."""
+
+    module: str
+    function: str
+    parameters: tuple[Parameter, ...]
+    options: Config
+
+
+class Binary(Struct, frozen=True):
+    """A compiled kernel. Loading it needs neither its source nor its module."""
+
+    name: str
+    signature: Mapping[str, str]
+    # Triton's JSON metadata and the machine code, by file name.
+    files: Mapping[str, bytes]
+    # Equal for equal machine code.
+    digest: str
+
+
+class Call(Struct, frozen=True):
+    """A binary and its arguments, in which operands stand for tensors."""
+
+    binary: Binary
+    grid: tuple[int, int, int]
+    arguments: tuple[Any, ...]
+
+
+def specialize(launch: Launch) -> Source:
+    """Triton's own rules, made finer: 8 bf16 values are a 16-byte load, so a factor 8 counts."""
+    function = launch.function.fn
+    parameters = tuple(
+        Parameter(name, "constexpr", value)
+        if "constexpr" in str(function.__annotations__.get(name))
+        else _parameter(name, value)
+        for name, value in launch.arguments.items()
+    )
+    return Source(function.__module__, function.__name__, parameters, launch.options)
+
+
+def _parameter(name: str, value: Any) -> Parameter:
+    if isinstance(value, Operand):
+        pointer = f"*{SHORT_DTYPES[value.dtype]}"
+        return Parameter(name, pointer, None, value.align_bytes, value.size_bytes < 2**31)
+    if isinstance(value, Descriptor):
+        block = f"{SHORT_DTYPES[value.operand.dtype]}{list(value.block)}"
+        return Parameter(name, f"tensordesc<{block}>")
+    if isinstance(value, float):
+        return Parameter(name, "fp32")
+    if value is None or (value == 1 and not isinstance(value, Varying)):
+        return Parameter(name, "constexpr", value)
+    integer = "i32" if -(2**31) <= value < 2**31 else "i64"
+    divisor = 1 if isinstance(value, Varying) else min(value & -value or 16, 16)
+    return Parameter(name, integer, None, divisor)

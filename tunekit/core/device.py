@@ -1,0 +1,53 @@
+"""A GPU and its architecture, as the model sees them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tunekit.core.problem import Unit
+
+MatrixInstruction = Literal["mma", "wgmma", "tcgen05", "mfma"]
+
+
+class Architecture(Struct, frozen=True, kw_only=True):
+    """The limits of one multiprocessor: NVIDIA's SM or AMD's CU."""
+
+    name: str
+    vendor: Literal["nvidia", "amd"]
+    lanes: int
+    max_warps: int
+    max_blocks: int
+    register_file: int
+    max_registers: int
+    shared_per_sm_bytes: int
+    shared_per_block_bytes: int
+    shared_reserved_bytes: int
+    shared_granule_bytes: int
+    # The best matrix instruction that Triton emits for it.
+    matrix_instruction: MatrixInstruction | None = None
+    bf16: bool = True
+    async_copy: bool = True
+    tma: bool = False
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    name: str
+    product: str
+    arch: Architecture
+    sms: int
+    clock_mhz: float
+    memory_bytes: int
+    l2_bytes: int
+    dram_gbps: float
+    tflops: dict[Unit, float]
+    # False where the figures come from the driver's properties.
+    cataloged: bool = True
+    # Catalog figures on which public sources disagree.
+    unconfirmed: tuple[str, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.sms))
+
+    def peak_tflops(self, unit: Unit) -> float:
+        """The dense peak for `unit`, or the vector peak on a card that lacks it."""
+        return self.tflops.get(unit, self.tflops["fp32"])

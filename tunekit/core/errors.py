@@ -1,0 +1,43 @@
+"""The errors that tunekit raises on purpose. Each message names its cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TunekitError(Exception):
+    """The work failed. The command line exits with status 1."""
+
+
+class InputError(TunekitError, ValueError):
+    """The caller asked for something invalid. The command line exits with status 2."""
+
+
+def quote(value: object) -> str:
+    """A user's value as it appears in a message: escaped, and cut if it is long."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def unknown(kind: str, given: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest ones first."""
+    names = {name.lower(): name for name in choices}
+    near = difflib.get_close_matches(str(given)[:100].lower(), names, n=3, cutoff=0.5)
+    hint = f" Did you mean {' or '.join(names[name] for name in near)}?" if near else ""
+    valid = f"Choose from: {', '.join(names.values())}." if names else "There are none to set."
+    return InputError(f"unknown {kind} {quote(given)}.{hint} {valid}")
+
+
+def choose(kind: str, given: object, choices: Iterable[str]) -> str:
+    """The one of `choices` that `given` spells, in any letter case."""
+    names = {name.lower(): name for name in choices}
+    try:
+        return names[str(given).strip().lower()]
+    except KeyError:
+        raise unknown(kind, given, names.values()) from None
+
+
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    """`value`, if it is an integer from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high}, not {quote(value)}")
+    return value

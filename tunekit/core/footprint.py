@@ -1,0 +1,65 @@
+"""What one config of a kernel asks of the hardware: all that the model is told."""
+
+from msgspec import Struct
+
+from tunekit.core.problem import Unit
+
+
+class Dot(Struct, frozen=True, kw_only=True):
+    """The `tl.dot` of one loop step: (m x k) times (k x n)."""
+
+    m: int
+    n: int
+    k: int
+    unit: Unit
+    item_bytes: int
+    # Operands arrive through tensor descriptors, not through pointers.
+    tma: bool = False
+
+
+class Raster(Struct, frozen=True, kw_only=True):
+    """Tiles in a grid whose rows share one input panel and whose columns share another."""
+
+    rows: int
+    cols: int
+    # Tiles are visited column by column within groups of this many rows.
+    group_rows: int
+    row_panel_bytes: int
+    col_panel_bytes: int
+
+
+class Footprint(Struct, frozen=True, kw_only=True):
+    """`programs` share out `tiles`; a tile takes `steps` rounds of loading and computing."""
+
+    num_warps: int
+    programs: int
+    tiles: int
+    steps: int
+    # Depth of the software pipeline over those steps.
+    stages: int
+    # Elements in the largest tensor of the kernel body.
+    tile_elements: int
+
+    # Each input read once and each output written once.
+    dram_bytes: int
+    step_load_bytes: int
+    tile_store_bytes: int
+    # The widest loads and stores that alignment allows.
+    load_width_bytes: int = 16
+    store_width_bytes: int = 16
+    # What a tile reads a second time, and finds in L2 if it is still there.
+    tile_reread_bytes: int = 0
+    raster: Raster | None = None
+
+    dot: Dot | None = None
+    tile_vector_ops: int = 0
+    tile_reductions: int = 0
+
+    # What one program cannot avoid holding in registers at once, and what it likely holds.
+    live_bytes: int = 0
+    working_bytes: int = 0
+    # Shared memory for one stage of the load pipeline, and for staging the output beside it.
+    step_buffer_bytes: int = 0
+    store_buffer_bytes: int = 0
+    maxnreg: int | None = None
+    waves_per_eu: int = 0

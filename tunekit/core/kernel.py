@@ -1,0 +1,136 @@
+"""A tunable kernel: everything that tunekit needs to know about one operation."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunekit.core.arithmetic import gibibytes
+from tunekit.core.config import Config, Value
+from tunekit.core.device import Device
+from tunekit.core.errors import InputError
+from tunekit.core.footprint import Footprint
+from tunekit.core.launch import Launch, Operand
+from tunekit.core.problem import MAX_EXTENT, Problem, Shape, Work, parse_dtype, parse_shape
+from tunekit.core.space import Count, Domain, Space, parse_settings
+
+# Wider than any search goes, so that `explain` can say why a config cannot work.
+_COMMON_KNOBS: dict[str, Domain] = {
+    "num_warps": Count(1, 1024, power_of_2=True),
+    "num_stages": Count(1, 64),
+}
+_VENDOR_KNOBS: dict[str, dict[str, Domain]] = {
+    "nvidia": {"maxnreg": Count(24, 255, nullable=True)},
+    "amd": {"waves_per_eu": Count(0, 8)},
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    """A part of a problem beside its shape and dtype."""
+
+    default: Value
+    domain: Domain
+    # The dtypes that it means something for; empty for all.
+    dtypes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    axes: tuple[str, ...]
+    default_shape: tuple[int, ...]
+    # The shapes that `bench` runs.
+    suite: tuple[tuple[int, ...], ...]
+    options: Mapping[str, Option] = field(default_factory=dict)
+    knobs: Mapping[str, Domain]
+
+    operands: Callable[[Problem], Sequence[Operand]]
+    # (problem, **inputs) -> outputs by name, in torch. In a wider dtype it is the truth;
+    # in the problem's own it is the baseline to beat.
+    reference: Callable[..., Mapping[str, Any]]
+    # (**operands) -> None: a torch call that moves the same bytes and computes nothing.
+    limit: Callable[..., object] | None = None
+    work: Callable[[Problem], Work]
+    # (problem, config, device, **operands) -> the launches that compute the outputs.
+    launches: Callable[..., Sequence[Launch]]
+
+    space: Callable[[Problem, Device], Space]
+    # What someone would write without tuning.
+    default: Callable[[Problem, Device], Config]
+    footprint: Callable[[Problem, Config, Device], Footprint]
+    # Why a config from outside the space cannot run this problem, if it cannot.
+    unsupported: Callable[[Problem, Config, Device], str | None] = lambda *_: None
+
+    def problem(
+        self,
+        device: Device,
+        shape: Shape | None = None,
+        dtype: object = None,
+        options: Mapping[str, Value] | None = None,
+    ) -> Problem:
+        """The problem that a user's words describe, checked against `device`."""
+        if dtype is None:
+            dtype = "bfloat16" if device.arch.bf16 else "float16"
+        problem = self.parse(shape, dtype, options)
+        if problem.dtype == "bfloat16" and not device.arch.bf16:
+            raise InputError(f"{device.name} has no bf16 support; use dtype fp16 or fp32")
+        needed = sum(operand.size_bytes for operand in self.operands(problem))
+        if needed > device.memory_bytes:
+            raise InputError(
+                f"{self.name} {problem.shape_text} needs {gibibytes(needed)} for its tensors, "
+                f"and {device.name} has {gibibytes(device.memory_bytes)}"
+            )
+        if max(problem.shape) > MAX_EXTENT:
+            raise InputError(f"bad shape {problem.shape_text}: an axis has at most {MAX_EXTENT}")
+        return problem
+
+    def parse(
+        self, shape: Shape | None, dtype: object, options: Mapping[str, Value] | None
+    ) -> Problem:
+        """As `problem`, with the checks that need no device."""
+        sizes = parse_shape(
+            self.default_shape if shape is None else shape, self.axes, self.default_shape
+        )
+        name = parse_dtype(dtype)
+        domains = {key: option.domain for key, option in self.options.items()}
+        given = parse_settings(f"{self.name} option", options or {}, domains)
+        settings = {}
+        for key, option in self.options.items():
+            value = given.get(key, option.default)
+            if not option.dtypes or name in option.dtypes:
+                settings[key] = value
+            elif value != option.default:
+                raise InputError(f"option {key} is for {' and '.join(option.dtypes)}, not {name}")
+        return Problem(sizes, name, Config(settings))
+
+    def parse_knobs(self, given: Mapping[str, Value], device: Device) -> Config:
+        domains = {**self.knobs, **_COMMON_KNOBS, **_VENDOR_KNOBS[device.arch.vendor]}
+        return parse_settings(f"{self.name} knob", given, domains)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One kernel, problem and device: what a study is about."""
+
+    kernel: Kernel
+    problem: Problem
+    device: Device
+
+    def space(self) -> Space:
+        return self.kernel.space(self.problem, self.device)
+
+    def default(self) -> Config:
+        return self.kernel.default(self.problem, self.device)
+
+    def footprint(self, config: Config) -> Footprint:
+        return self.kernel.footprint(self.problem, config, self.device)
+
+    def launches(self, config: Config) -> Sequence[Launch]:
+        operands = {operand.name: operand for operand in self.kernel.operands(self.problem)}
+        return self.kernel.launches(self.problem, config, self.device, **operands)
+
+
+def access_bytes(item_bytes: int, *sizes: int) -> int:
+    """The widest access to rows whose lengths and strides are `sizes`."""
+    return math.gcd(16, *(size * item_bytes for size in sizes))

@@ -1,0 +1,79 @@
+"""Kernel launches as data, so that they can be compiled with no tensor and no GPU."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tunekit.core.config import Config
+from tunekit.core.problem import ITEM_BYTES
+
+# Knobs that Triton's compiler reads; every other knob belongs to the kernel.
+_COMPILER_KNOBS = ("num_warps", "num_stages", "maxnreg", "waves_per_eu")
+
+
+class Operand(Struct, frozen=True):
+    """Stands for a tensor, which is supplied under `name` at launch."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    role: Literal["input", "output"] = "input"
+    # The largest power of two, up to 16, that divides its address.
+    align_bytes: int = 16
+
+    @classmethod
+    def dense(
+        cls,
+        name: str,
+        shape: Sequence[int],
+        dtype: str,
+        role: Literal["input", "output"] = "input",
+    ) -> "Operand":
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(name, tuple(shape), strides, dtype, role)
+
+    @property
+    def span(self) -> int:
+        """Elements from its first to its last."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in pairs)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.span * ITEM_BYTES[self.dtype]
+
+    def transposed(self) -> "Operand":
+        """The same memory with the last two axes swapped."""
+        shape, strides = ((*t[:-2], t[-1], t[-2]) for t in (self.shape, self.strides))
+        return Operand(self.name, shape, strides, self.dtype, self.role, self.align_bytes)
+
+
+class Descriptor(Struct, frozen=True):
+    """Stands for a tensor descriptor that moves `block`s of `operand`."""
+
+    operand: Operand
+    block: tuple[int, ...]
+
+
+class Varying(int):
+    """An integer that the binary must not be specialized on, so that one serves all values."""
+
+
+class Launch(Struct, frozen=True):
+    """One call of a `@triton.jit` function, with all of its arguments by name."""
+
+    function: Any
+    grid: tuple[int, int, int]
+    arguments: Mapping[str, Any]
+    options: Config
+
+    @classmethod
+    def of(cls, function: Any, programs: int, config: Config, /, **arguments: Any) -> "Launch":
+        """Launch `programs` of `function`, which takes the knobs of `config` that it names."""
+        given = {**config, **arguments}
+        ordered = {name: given[name] for name in function.arg_names}
+        options = Config({k: config[k] for k in _COMPILER_KNOBS if config.get(k) is not None})
+        return cls(function, (programs, 1, 1), ordered, options)

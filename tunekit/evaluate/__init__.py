@@ -1,0 +1,1 @@
+"""Turning configs into trials: compile, then predict or check and time."""

@@ -1,0 +1,64 @@
+"""What the GPU worker is told of a problem: how to get its tensors and its right answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tunekit.core.kernel import Task
+from tunekit.core.launch import Operand
+from tunekit.core.problem import Problem, Unit
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tensors = Mapping[str, "Tensor"]
+
+
+class Case(Protocol):
+    """Sent to the worker, which knows nothing else of the kernel."""
+
+    @property
+    def operands(self) -> Sequence[Operand]: ...
+
+    @property
+    def unit(self) -> Unit: ...
+
+    def expected(self, tensors: Tensors) -> Tensors:
+        """The outputs, in higher precision."""
+
+    def baselines(self) -> Mapping[str, Callable[[Tensors], Any]]:
+        """Rivals to time. The one named torch returns outputs, whose error sets the tolerance."""
+
+
+@dataclass(frozen=True)
+class SampleCase:
+    """Random inputs for a `Kernel`, judged by its torch reference."""
+
+    problem: Problem
+    operands: Sequence[Operand]
+    unit: Unit
+    reference: Callable[..., Tensors]
+    limit: Callable[..., object] | None
+
+    @classmethod
+    def of(cls, task: Task) -> "SampleCase":
+        kernel, problem = task.kernel, task.problem
+        unit = kernel.work(problem).unit
+        return cls(problem, kernel.operands(problem), unit, kernel.reference, kernel.limit)
+
+    def expected(self, tensors: Tensors) -> Tensors:
+        # fp32 has at least 13 bits more than a 16-bit type, in half of float64's memory.
+        narrow = self.problem.item_bytes == 2
+        wide = {k: v.float() if narrow else v.double() for k, v in self._inputs(tensors).items()}
+        return self.reference(self.problem, **wide)
+
+    def baselines(self) -> Mapping[str, Callable[[Tensors], Any]]:
+        rivals: dict[str, Callable[[Tensors], Any]] = {
+            "torch": lambda tensors: self.reference(self.problem, **self._inputs(tensors))
+        }
+        if limit := self.limit:
+            rivals["copy"] = lambda tensors: limit(**tensors)
+        return rivals
+
+    def _inputs(self, tensors: Tensors) -> Tensors:
+        return {o.name: tensors[o.name] for o in self.operands if o.role == "input"}

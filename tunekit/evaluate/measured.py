@@ -1,0 +1,89 @@
+"""Measured times: the pool compiles the next configs while the GPU worker times this one."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Literal
+
+from msgspec.structs import replace
+
+from tunekit.core.config import Config
+from tunekit.core.kernel import Task
+from tunekit.core.trial import Trial
+from tunekit.evaluate.base import Final
+from tunekit.evaluate.case import SampleCase
+from tunekit.evaluate.modeled import compiled_trial
+from tunekit.evaluate.pool import Build, CompilePool
+from tunekit.evaluate.remote import Outcome, RemoteGpu
+
+# A config this many times slower than the best so far gets one rough reading.
+_HOPELESS = 1.5
+
+
+class Measured:
+    source: Literal["measured", "modeled"] = "measured"
+
+    def __init__(self, task: Task, pool: CompilePool, gpu: RemoteGpu) -> None:
+        self.width = pool.size
+        self._task = task
+        self._pool = pool
+        self._gpu = gpu
+        self._case = SampleCase.of(task)
+        self._default = pool.submit(task, task.default())
+        self._compiling: list[Future[Build]] = []
+        self._builds: dict[Config, Build] = {}
+        self._outcomes: dict[object, Outcome] = {}
+        self._best_us = math.inf
+
+    def submit(self, config: Config) -> None:
+        self._compiling.append(self._pool.submit(self._task, config))
+
+    def collect(self, wait_s: float | None) -> Trial | None:
+        # Making the tensors overlaps with the first compiles.
+        self._gpu.stage(self._case)
+        done = wait(self._compiling, wait_s, FIRST_COMPLETED).done
+        future = next((future for future in self._compiling if future in done), None)
+        if future is None:
+            return None
+        self._compiling.remove(future)
+        build = future.result()
+        self._builds[build.config] = build
+        trial = compiled_trial(self._task, build)
+        return _with_outcome(trial, self._screen(build)) if trial.status == "ok" else trial
+
+    def abandon(self) -> None:
+        for future in self._compiling:
+            future.cancel()
+        self._compiling.clear()
+
+    def confirm(self, finalists: Sequence[Trial]) -> Final:
+        """Time them again, interleaved with each other and with the baselines."""
+        builds = [self._builds[trial.config] for trial in finalists]
+        entrants = {str(build.config): build.calls for build in builds}
+        default = self._default.result()
+        if default.status == "ok" and self._screen(default).status == "ok":
+            entrants["default"] = default.calls
+        outcomes = self._gpu.race(self._case, entrants)
+        trials = [_with_outcome(trial, outcomes.pop(str(trial.config))) for trial in finalists]
+        return Final(trials, {name: o.timing for name, o in outcomes.items() if o.timing})
+
+    def _screen(self, build: Build) -> Outcome:
+        # Knobs that changed nothing give the same code, which is timed once.
+        key = tuple((call.binary.digest, call.grid) for call in build.calls)
+        if key not in self._outcomes:
+            outcome = self._gpu.screen(self._case, build.calls, _HOPELESS * self._best_us)
+            self._outcomes[key] = outcome
+            if outcome.timing:
+                self._best_us = min(self._best_us, outcome.timing.time_us)
+        return self._outcomes[key]
+
+
+def _with_outcome(trial: Trial, outcome: Outcome) -> Trial:
+    timing = outcome.timing
+    return replace(
+        trial,
+        status=outcome.status,
+        reason=outcome.reason,
+        time_us=timing.time_us if timing else None,
+        spread_us=timing.spread_us if timing else None,
+    )

@@ -1,0 +1,109 @@
+"""Timing on the GPU: replays of CUDA graphs over rotating tensors, interleaved."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunekit.core.arithmetic import cdiv, round_up
+from tunekit.core.launch import Operand
+from tunekit.core.trial import Timing
+
+# Inputs rotate through this many times the L2 cache, so that each call finds it cold.
+_L2_MULTIPLE = 3
+# Limits on that rotation, for problems with tiny inputs.
+_MAX_SETS = 1024
+_MAX_ROTATION_BYTES = 2**31
+# Long enough that the gap between two replays does not show.
+_REPLAY_US = 1000.0
+
+Tensors = dict[str, Tensor]
+
+
+def sample_sets(operands: Sequence[Operand], device: torch.device) -> list[Tensors]:
+    """Sets of tensors with standard normal inputs. Zeros would run cooler, and so faster."""
+    input_bytes = sum(operand.size_bytes for operand in operands if operand.role == "input")
+    set_bytes = sum(operand.size_bytes for operand in operands)
+    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    count = min(cdiv(_L2_MULTIPLE * l2_bytes, input_bytes), _MAX_SETS)
+    count = min(count, cdiv(_MAX_ROTATION_BYTES, set_bytes))
+
+    generator = torch.Generator(device).manual_seed(0)
+    sets: list[Tensors] = [{} for _ in range(count)]
+    for operand in operands:
+        # Each starts on the boundary that torch's allocator would give it.
+        pitch = round_up(operand.span, 256)
+        memory = torch.empty(count * pitch, dtype=getattr(torch, operand.dtype), device=device)
+        if operand.role == "input":
+            memory.normal_(generator=generator)
+        for index, tensors in enumerate(sets):
+            tensors[operand.name] = memory.as_strided(operand.shape, operand.strides, index * pitch)
+    return sets
+
+
+class Replay:
+    """A CUDA graph that calls `run` on every set in turn, a whole number of times."""
+
+    def __init__(self, run: Callable[[Tensors], Any], sets: Sequence[Tensors]) -> None:
+        self._run, self._sets = run, sets
+        self._capture(laps=1)
+        self.warm()
+        read = self.enqueue()
+        torch.cuda.synchronize()
+        self.rough_us = read()
+
+    def lengthen(self) -> "Replay":
+        """Repeat the lap until a replay is long enough to time precisely."""
+        laps = math.ceil(_REPLAY_US / (self.rough_us * len(self._sets)))
+        if laps > 1:
+            self._capture(laps)
+        return self
+
+    def enqueue(self) -> Callable[[], float]:
+        """Start a replay. The result gives microseconds per call, once the GPU is done."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start.record()
+        self._graph.replay()
+        end.record()
+        return lambda: float(start.elapsed_time(end)) * 1000 / self._calls
+
+    def warm(self) -> None:
+        self._graph.replay()
+
+    def _capture(self, laps: int) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._calls = laps * len(self._sets)
+        # Results are kept for a lap, so that torch's outputs rotate through memory as ours do.
+        results = {}
+        # torch.cuda.graph would also collect garbage and empty the allocator's cache each time.
+        self._graph.capture_begin()
+        try:
+            for tensors in list(self._sets) * laps:
+                results[id(tensors)] = self._run(tensors)
+        finally:
+            self._graph.capture_end()
+
+
+def interleave(replays: Mapping[str, Replay], rounds: int, rest: float) -> dict[str, Timing]:
+    """Each one's median over `rounds`. After a burst the GPU idles `rest` times as long."""
+    names = list(replays)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            started = time.perf_counter()
+            # The untimed replay hides the timed one's launch, and leaves L2 as its own calls do.
+            replays[name].warm()
+            read = replays[name].enqueue()
+            torch.cuda.synchronize()
+            samples[name].append(read())
+            time.sleep(min(rest * (time.perf_counter() - started), 0.01))
+    return {name: _summary(times) for name, times in samples.items()}
+
+
+def _summary(times_us: Sequence[float]) -> Timing:
+    low, median, high = statistics.quantiles(times_us, n=4, method="inclusive")
+    return Timing(round(median, 3), round(high - low, 3))

@@ -1,0 +1,134 @@
+"""The GPU worker: it is sent binaries and arguments, and never imports a kernel's source."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tunekit import compat
+from tunekit.core.arithmetic import gibibytes
+from tunekit.core.binary import Call
+from tunekit.core.errors import TunekitError
+from tunekit.core.trial import Timing
+from tunekit.evaluate.binding import bind
+from tunekit.evaluate.case import Case
+from tunekit.evaluate.check import Checker
+from tunekit.evaluate.remote import Outcome
+from tunekit.evaluate.timing import Replay, Tensors, interleave, sample_sets
+from tunekit.model.catalog import Properties
+
+_SCREEN_ROUNDS = 3
+_RACE_ROUNDS = 15
+_REST = 1.0
+
+
+def properties(index: int) -> Properties:
+    gpu: Any = torch.cuda.get_device_properties(index)
+    amd = torch.version.hip is not None
+    return Properties(
+        product=gpu.name,
+        arch=gpu.gcnArchName.partition(":")[0] if amd else f"sm_{gpu.major}{gpu.minor}",
+        lanes=gpu.warp_size,
+        sms=gpu.multi_processor_count,
+        threads_per_sm=gpu.max_threads_per_multi_processor,
+        shared_per_sm_bytes=gpu.shared_memory_per_multiprocessor,
+        shared_per_block_bytes=(
+            gpu.shared_memory_per_block if amd else gpu.shared_memory_per_block_optin
+        ),
+        memory_bytes=gpu.total_memory,
+        l2_bytes=gpu.L2_cache_size,
+        clock_mhz=gpu.clock_rate / 1000,
+        memory_clock_mhz=gpu.memory_clock_rate / 1000,
+        memory_bus_bits=gpu.memory_bus_width,
+    )
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._kernels: dict[str, Any] = {}
+        self._stream: torch.cuda.Stream | None = None
+        self._stage: Stage | None = None
+
+    def survey(self) -> list[Properties]:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return [properties(index) for index in range(count)]
+
+    def stage(self, index: int, case: Case) -> float:
+        """Make a case's tensors and its right answer. Returns torch's time in microseconds."""
+        torch.cuda.set_device(index)
+        if self._stream is None:
+            # The default stream cannot be captured.
+            self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            torch.cuda.set_stream(self._stream)
+        self._stage = None
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info()
+        try:
+            self._stage = Stage(case, torch.device("cuda", index))
+        except torch.OutOfMemoryError:
+            own = sum(operand.size_bytes for operand in case.operands)
+            raise TunekitError(
+                f"out of memory: the tensors take {gibibytes(own)}, checking them takes about "
+                f"three times as much again, and {gibibytes(free)} is free"
+            ) from None
+        return self._stage.baselines["torch"].rough_us
+
+    def load(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            if call.binary.digest not in self._kernels:
+                self._kernels[call.binary.digest] = compat.load_binary(call.binary)
+
+    def screen(self, calls: Sequence[Call], hopeless_us: float) -> Outcome:
+        assert self._stage is not None
+        run = self._runner(calls)
+        if complaint := self._stage.complaint(run):
+            return Outcome("wrong", complaint)
+        replay = Replay(run, self._stage.sets)
+        if replay.rough_us > hopeless_us:
+            return Outcome("ok", timing=Timing(round(replay.rough_us, 3)))
+        return Outcome("ok", timing=interleave({"": replay.lengthen()}, _SCREEN_ROUNDS, _REST)[""])
+
+    def race(self, entrants: Mapping[str, Sequence[Call]]) -> dict[str, Outcome]:
+        assert self._stage is not None
+        outcomes, replays = {}, dict(self._stage.baselines)
+        for name, calls in entrants.items():
+            run = self._runner(calls)
+            if complaint := self._stage.complaint(run):
+                outcomes[name] = Outcome("wrong", complaint)
+            else:
+                replays[name] = Replay(run, self._stage.sets).lengthen()
+        timings = interleave(replays, _RACE_ROUNDS, _REST)
+        return outcomes | {name: Outcome("ok", timing=timing) for name, timing in timings.items()}
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def _runner(self, calls: Sequence[Call]) -> Callable[[Tensors], None]:
+        self.load(calls)
+        launchers = [self._kernels[call.binary.digest][call.grid] for call in calls]
+
+        def run(tensors: Tensors) -> None:
+            for launcher, call in zip(launchers, calls, strict=True):
+                launcher(*bind(call.arguments, tensors))
+
+        return run
+
+
+class Stage:
+    """One case's tensors, checker and baselines."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.sets = sample_sets(case.operands, device)
+        first, rivals = self.sets[0], case.baselines()
+        torch.set_float32_matmul_precision("highest")
+        expected = case.expected(first)
+        torch.set_float32_matmul_precision("high" if case.unit == "tf32" else "highest")
+        # Each runs once outside a graph, where libraries may set themselves up.
+        outputs = {name: run(first) for name, run in rivals.items()}
+        self._checker = Checker(expected, outputs.pop("torch"), case.unit)
+        self.baselines = {name: Replay(run, self.sets).lengthen() for name, run in rivals.items()}
+
+    def complaint(self, run: Callable[[Tensors], None]) -> str | None:
+        self._checker.poison(self.sets[0])
+        run(self.sets[0])
+        return self._checker.complaint(self.sets[0])

@@ -1,0 +1,144 @@
+"""What bounds a config, and what to try."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+
+from tunekit.core.config import Config, Value
+from tunekit.core.errors import InputError
+from tunekit.core.footprint import Footprint
+from tunekit.core.kernel import Task
+from tunekit.core.problem import Problem
+from tunekit.core.trial import Resources
+from tunekit.evaluate.pool import Build
+from tunekit.model.assess import Assessment, assess, ranking
+from tunekit.model.latency import Bound, Prediction
+from tunekit.model.occupancy import fit
+from tunekit.model.resources import Usage, pipelined
+
+_REMEDIES = {
+    "shared": "Use fewer stages or a smaller tile.",
+    "registers": "Use more warps or a smaller tile, or lift the register cap.",
+    "threads": "Use fewer warps.",
+    "tile": "Use a smaller tile.",
+}
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    """The JSON of `explain`. Every time in it is a prediction."""
+
+    kernel: str
+    problem: Problem
+    device: str
+    config: Config
+    feasible: bool
+    reason: str | None
+    predicted_us: float | None
+    bound: Bound | None
+    limits_us: dict[Bound, float] | None
+    programs: int
+    waves: float | None
+    load_width_bytes: int
+    estimated: Resources
+    compiled: Resources | None
+    advice: list[str]
+    code: str | None = None
+
+
+def complete(task: Task, given: Mapping[str, Value]) -> Config:
+    """`given`, with the other knobs from the model's best config among the most similar."""
+    kernel = task.kernel
+    knobs = kernel.parse_knobs(given, task.device)
+    verdicts = ranking(task, task.space())
+    # The sort is stable, so the model's order decides among equally similar configs.
+    verdicts.sort(key=lambda v: sum(v.config[name] != value for name, value in knobs.items()))
+    configs = [verdict.config.replace(**knobs) for verdict in verdicts]
+    for config in configs:
+        if kernel.unsupported(task.problem, config, task.device) is None:
+            return config
+    raise InputError(kernel.unsupported(task.problem, configs[0], task.device))
+
+
+def explain(task: Task, config: Config, build: Build | None = None) -> Explanation:
+    estimated = assess(task, config)
+    compiled = assess(task, config, build.usage) if build and build.usage else None
+    verdict = compiled or estimated
+    reason = verdict.objection
+    if build and build.usage is None:
+        reason = reason or f"{build.status}: {build.reason}"
+    footprint, prediction = task.footprint(config), verdict.prediction
+    advice = list(_advice(task, footprint, verdict))
+    if build and build.usage is None:
+        advice.append(f"It does not compile: {build.reason}")
+    return Explanation(
+        kernel=task.kernel.name,
+        problem=task.problem,
+        device=task.device.name,
+        config=config,
+        feasible=reason is None,
+        reason=reason,
+        predicted_us=verdict.predicted_us,
+        bound=prediction.bound if prediction else None,
+        limits_us=prediction.limits_us if prediction else None,
+        programs=footprint.programs,
+        waves=round(prediction.waves, 3) if prediction else None,
+        load_width_bytes=verdict.usage.load_width_bytes,
+        estimated=estimated.resources,
+        compiled=compiled.resources if compiled else None,
+        advice=advice,
+    )
+
+
+def _advice(task: Task, footprint: Footprint, verdict: Assessment) -> Iterator[str]:
+    usage, prediction = verdict.usage, verdict.prediction
+    if verdict.objection:
+        yield _REMEDIES[verdict.objection.partition(":")[0]]
+    if prediction is None:
+        return
+    if usage.spill_bytes and not verdict.objection:
+        spills = "spills" if usage.compiled else "is likely to spill"
+        yield f"It {spills} {usage.spill_bytes} B a thread. {_REMEDIES['registers']}"
+    yield from _grid_advice(task, footprint, prediction)
+    yield from _instruction_advice(task, footprint, usage)
+    if prediction.bound == "latency" and footprint.steps > 1:
+        more = "More stages" if pipelined(footprint, task.device.arch) else "Stages or larger steps"
+        yield f"It mostly waits for loads. {more} would keep more of them in flight."
+    if prediction.bound == "latency" and prediction.waves > 1:
+        room = fit(task.device.arch, usage.num_warps, usage.registers, usage.shared_bytes)
+        yield f"More blocks on an SM would hide its waits: {room.next_step}."
+    if prediction.bound == "launch" and prediction.waves > 1:
+        yield f"Starting {footprint.programs} programs is the limit. Give each more work."
+    elif prediction.bound == "launch":
+        yield "The launch itself is most of the time, and no knob changes that."
+    if prediction.dram_bytes > 1.25 * footprint.dram_bytes and prediction.bound == "memory":
+        times = prediction.dram_bytes / footprint.dram_bytes
+        yield f"Its re-reads miss L2, so it moves {times:.1f}x the least bytes from DRAM."
+
+
+def _grid_advice(task: Task, footprint: Footprint, prediction: Prediction) -> Iterator[str]:
+    sms = task.device.sms
+    filled = prediction.waves % 1
+    if footprint.programs < 0.9 * sms:
+        yield (
+            f"The grid is too small for the chip: {footprint.programs} programs for {sms} SMs. "
+            "Smaller tiles make more programs."
+        )
+    elif prediction.waves > 1 and filled and prediction.waves / math.ceil(prediction.waves) < 0.9:
+        yield (
+            f"The last of its {math.ceil(prediction.waves)} waves is only {filled:.0%} full. "
+            "Another tile size may divide the work more evenly."
+        )
+
+
+def _instruction_advice(task: Task, footprint: Footprint, usage: Usage) -> Iterator[str]:
+    best = task.device.arch.matrix_instruction
+    if footprint.dot and usage.matrix_instruction is None:
+        why = "fp32 needs precision=tf32 for them" if best else "Triton emits none for this chip"
+        yield f"It does not use the matrix units: {why}."
+    elif footprint.dot and usage.matrix_instruction != best:
+        yield f"It uses {usage.matrix_instruction}; the faster {best} needs 64 rows and 4 warps."
+    if usage.load_width_bytes < 16:
+        aligned = footprint.load_width_bytes == 16
+        remedy = "Give each thread more elements" if aligned else "Pad rows to 16-byte multiples"
+        yield f"Its loads are {usage.load_width_bytes} bytes wide, not 16. {remedy}."

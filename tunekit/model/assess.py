@@ -1,0 +1,71 @@
+"""The model's whole verdict on a config, and on a space."""
+
+from msgspec import Struct
+
+from tunekit.core.config import Config
+from tunekit.core.device import Architecture
+from tunekit.core.kernel import Task
+from tunekit.core.space import Space
+from tunekit.core.trial import Resources, Trial
+from tunekit.model.latency import Prediction, predict
+from tunekit.model.resources import (
+    Usage,
+    certain_obstacle,
+    certain_spill,
+    estimate,
+    launch_obstacle,
+)
+
+
+class Assessment(Struct, frozen=True):
+    config: Config
+    usage: Usage
+    resources: Resources
+    # None for a config that cannot launch.
+    prediction: Prediction | None
+    # Why it is not worth trying: it cannot launch, or it is certain to spill.
+    objection: str | None
+
+    @property
+    def predicted_us(self) -> float | None:
+        return round(self.prediction.time_us, 3) if self.prediction else None
+
+    def as_trial(self) -> Trial:
+        """A modeled trial, whose time is the prediction."""
+        time_us = self.predicted_us
+        if time_us is None:
+            return Trial(self.config, "launch_error", self.objection, resources=self.resources)
+        return Trial(self.config, "ok", None, time_us, None, time_us, self.resources)
+
+    def as_pruned(self) -> Trial:
+        return Trial(self.config, "pruned", self.objection, resources=self.resources)
+
+
+def assess(task: Task, config: Config, compiled: Usage | None = None) -> Assessment:
+    """Judge a config by estimates, or by the compiler's figures if they are given."""
+    arch = task.device.arch
+    footprint = task.footprint(config)
+    usage = compiled or estimate(footprint, arch)
+    obstacle = launch_obstacle(compiled, arch) if compiled else certain_obstacle(footprint, arch)
+    spill = certain_spill(footprint, arch) if usage.spill_bytes or not compiled else None
+    prediction = None if obstacle else predict(footprint, usage, task.device)
+    return Assessment(config, usage, resources(usage, arch), prediction, obstacle or spill)
+
+
+def resources(usage: Usage, arch: Architecture) -> Resources:
+    blocks, limiters = usage.fit(arch)
+    return Resources(
+        registers=usage.registers,
+        spill_bytes=usage.spill_bytes,
+        shared_bytes=usage.shared_bytes,
+        blocks_per_sm=blocks,
+        limiters=limiters,
+        matrix_instruction=usage.matrix_instruction,
+        compiled=usage.compiled,
+    )
+
+
+def ranking(task: Task, space: Space) -> list[Assessment]:
+    """Every config, from the fastest predicted to those that the model objects to."""
+    verdicts = (assess(task, config) for config in space.configs)
+    return sorted(verdicts, key=lambda v: (v.objection is not None, v.predicted_us or 0))

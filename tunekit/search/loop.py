@@ -1,0 +1,85 @@
+"""The one search loop: prune, ask, evaluate, tell, and look closely at the finalists."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+
+from tunekit.core.config import Config
+from tunekit.core.settings import Settings
+from tunekit.core.space import Space
+from tunekit.core.trial import Timing, Trial
+from tunekit.evaluate.base import Evaluator
+from tunekit.search.proposer import Proposer
+
+_FINALISTS = 4
+
+
+class Search:
+    """`trials` holds what is finished at every moment, so an interruption loses nothing."""
+
+    def __init__(
+        self,
+        space: Space,
+        pruned: Mapping[Config, Trial],
+        predicted_us: Mapping[Config, float],
+        settings: Settings,
+    ) -> None:
+        self.evaluated: dict[Config, Trial] = {}
+        self._pruned = pruned
+        self._settings = settings
+        candidates = {config for config in space.configs if config not in pruned}
+        self.budget = min(settings.trial_budget or len(candidates), len(candidates))
+        self._proposer = Proposer(space, candidates, predicted_us, settings.sampler, settings.seed)
+        # The baselines that each confirmed config was last timed beside.
+        self._confirmed: dict[Config, dict[str, Timing]] = {}
+
+    @property
+    def trials(self) -> tuple[Trial, ...]:
+        """Those evaluated, in order, and then those pruned."""
+        return (*self.evaluated.values(), *self._pruned.values())
+
+    @property
+    def best(self) -> Trial | None:
+        return next(iter(self._ranking()), None)
+
+    @property
+    def baselines(self) -> dict[str, Timing]:
+        return self._confirmed.get(best.config, {}) if (best := self.best) else {}
+
+    def run(self, evaluator: Evaluator, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
+        try:
+            self._explore(evaluator, on_trial)
+        finally:
+            evaluator.abandon()
+        # A closer look can drop a finalist below a config that has not had one.
+        while (best := self.best) and best.config not in self._confirmed:
+            ranking = self._ranking()
+            finalists = [t for t in ranking if t.config not in self._confirmed][:_FINALISTS]
+            finalists += [t for t in ranking if t.config in self._confirmed][:1]
+            final = evaluator.confirm(finalists)
+            for trial in final.trials:
+                self.evaluated[trial.config] = trial
+                self._confirmed[trial.config] = final.baselines
+
+    def _explore(self, evaluator: Evaluator, on_trial: Callable[[Trial], None]) -> None:
+        deadline = time.monotonic() + (self._settings.timeout_s or math.inf)
+        asked, works = 0, False
+        while len(self.evaluated) < self.budget:
+            # The clock ends a search only once there is a winner to show for it.
+            left_s = deadline - time.monotonic()
+            if works and left_s <= 0:
+                return
+            while asked < min(self.budget, len(self.evaluated) + evaluator.width):
+                evaluator.submit(self._proposer.ask())
+                asked += 1
+            trial = evaluator.collect(min(left_s, 3600) if works else None)
+            if trial is not None:
+                self.evaluated[trial.config] = trial
+                works = works or trial.status == "ok"
+                self._proposer.tell(trial)
+                on_trial(trial)
+
+    def _ranking(self) -> list[Trial]:
+        """Fastest first, and among equals the confirmed."""
+        working = (trial for trial in self.evaluated.values() if trial.time_us is not None)
+        return sorted(working, key=lambda t: (t.time_us, t.config not in self._confirmed))

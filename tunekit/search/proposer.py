@@ -1,0 +1,74 @@
+"""Optuna's ask and tell, made to give each config once and never a pruned one."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import optuna
+from optuna.trial import TrialState
+
+from tunekit.core.config import Config
+from tunekit.core.space import Space
+from tunekit.core.trial import Trial
+from tunekit.search.samplers import GuidedSampler, Lattice, OrderedSampler
+
+
+class Proposer:
+    def __init__(
+        self,
+        space: Space,
+        candidates: Collection[Config],
+        predicted_us: Mapping[Config, float],
+        sampler: str,
+        seed: int,
+    ) -> None:
+        self._lattice = lattice = Lattice(space)
+        self._open = np.array([config in candidates for config in space.configs])
+        self._running: dict[Config, optuna.Trial] = {}
+        self._times_us: dict[int, float] = {}
+
+        engine: optuna.samplers.BaseSampler
+        if sampler == "tpe":
+            engine = optuna.samplers.TPESampler(seed=seed)
+        elif sampler == "guided":
+            # Configs with no prediction come last.
+            worst = 10 * max(predicted_us.values(), default=1.0)
+            prior = np.array([predicted_us.get(config, worst) for config in space.configs])
+            engine = GuidedSampler(lattice, self._open, prior, seed)
+        else:
+            engine = OrderedSampler(lattice, self._open, seed if sampler == "random" else None)
+
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._study = optuna.create_study(sampler=engine, direction="minimize")
+        optuna.logging.set_verbosity(verbosity)
+
+    def ask(self) -> Config:
+        """A candidate that has not been proposed. There must be one left."""
+        lattice = self._lattice
+        trial = self._study.ask(lattice.distributions)
+        position = lattice.position(trial.params)
+        if position is None or not self._open[position]:
+            # TPE repeats itself and falls into holes. Answer it, and try the nearest new config.
+            if position in self._times_us:
+                self._report(trial, self._times_us[position])
+            else:
+                self._report(trial, None)
+            steps = lattice.distances(lattice.point(trial.params))
+            position = int(np.where(self._open, steps, np.inf).argmin())
+            self._study.enqueue_trial(lattice.params(position))
+            trial = self._study.ask(lattice.distributions)
+        self._open[position] = False
+        self._running[lattice.configs[position]] = trial
+        return lattice.configs[position]
+
+    def tell(self, result: Trial) -> None:
+        trial = self._running.pop(result.config)
+        position = self._lattice.position(trial.params)
+        if result.time_us is not None and position is not None:
+            self._times_us[position] = result.time_us
+        self._report(trial, result.time_us)
+
+    def _report(self, trial: optuna.Trial, time_us: float | None) -> None:
+        # TPE ignores a FAIL, but learns to avoid a broken constraint.
+        trial.set_constraint("runs", float(time_us is None))
+        self._study.tell(trial, time_us, TrialState.PRUNED if time_us is None else None)

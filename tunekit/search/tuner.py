@@ -1,0 +1,80 @@
+"""Tuning one task from start to study."""
+
+from collections.abc import Callable
+from importlib import metadata
+
+from tunekit.core.kernel import Task
+from tunekit.core.settings import Settings
+from tunekit.core.trial import Trial
+from tunekit.core.version import VERSION
+from tunekit.evaluate.machine import Machine
+from tunekit.model.assess import assess
+from tunekit.search.loop import Search
+from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
+
+
+class Tuner:
+    """`study` gives what is finished at any moment, also after `run` has raised."""
+
+    def __init__(self, task: Task, settings: Settings, machine: Machine) -> None:
+        self._task = task
+        self._settings = settings
+        # First, so that the compilers start while the space is being ranked.
+        self._evaluator = machine.evaluator(task)
+        space = task.space()
+        self._space_size = len(space.configs)
+        verdicts = [assess(task, config) for config in space.configs]
+        pruned = {v.config: v.as_pruned() for v in verdicts if v.objection and settings.prune}
+        predicted_us = {v.config: v.predicted_us for v in verdicts if v.predicted_us}
+        self._search = Search(space, pruned, predicted_us, settings)
+        self._complete = False
+
+    @property
+    def budget(self) -> int:
+        return self._search.budget
+
+    def run(self, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
+        self._search.run(self._evaluator, on_trial)
+        self._complete = True
+
+    def study(self) -> Study:
+        task, settings, best = self._task, self._settings, self._search.best
+        device, work = task.device, task.kernel.work(task.problem)
+        return Study(
+            schema_version=SCHEMA_VERSION,
+            kernel=task.kernel.name,
+            problem=task.problem,
+            device=DeviceInfo(
+                device.name,
+                device.product,
+                device.arch.name,
+                device.sms,
+                device.dram_gbps,
+                device.peak_tflops(work.unit),
+            ),
+            versions=versions(),
+            source=self._evaluator.source,
+            complete=self._complete,
+            search=SearchInfo(
+                settings.sampler,
+                settings.seed,
+                settings.trial_budget,
+                settings.timeout_s,
+                settings.prune,
+                self._space_size,
+            ),
+            work=work,
+            best=Best(best.config, best.time_us, best.spread_us, best.predicted_us, best.resources)
+            if best and best.time_us
+            else None,
+            baselines=self._search.baselines,
+            trials=self._search.trials,
+        )
+
+
+def versions() -> dict[str, str]:
+    """Read from the installed metadata, since importing torch takes seconds."""
+    import triton
+
+    others = {name: metadata.version(name) for name in ("torch", "optuna")}
+    return {"tunekit": VERSION, "triton": triton.__version__, **others}

@@ -1,0 +1,1 @@
+"""Files: studies, and the one place where JSON is read and written."""

@@ -1,0 +1,25 @@
+"""Names for study files."""
+
+import itertools
+from pathlib import Path
+
+from tunekit.core.config import spell
+from tunekit.core.kernel import Task
+from tunekit.core.problem import SHORT_DTYPES
+
+
+def stem(task: Task) -> str:
+    """Such as `gemm-64x64x64-bf16-layout_nn`: options appear unless they are the defaults."""
+    problem = task.problem
+    options = [
+        f"{name}_{spell(value)}"
+        for name, value in problem.options.items()
+        if value != task.kernel.options[name].default
+    ]
+    return "-".join([task.kernel.name, problem.shape_text, SHORT_DTYPES[problem.dtype], *options])
+
+
+def unused(path: Path) -> Path:
+    """`path`, or the first of `name-2.json`, `name-3.json` and so on that is free."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(p for p in itertools.chain([path], numbered) if not p.exists())

@@ -1,0 +1,124 @@
+"""A study, and its JSON form. One definition gives the parser, its errors and the schema."""
+
+import os
+from pathlib import Path
+from typing import Any, Final, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from tunekit.core.config import Config, Value
+from tunekit.core.errors import InputError, quote
+from tunekit.core.problem import Problem, Work
+from tunekit.core.trial import Microseconds, Resources, Timing, Trial
+from tunekit.store.files import read_json, write_atomically
+
+SCHEMA_VERSION: Final = 1
+
+
+class DeviceInfo(Struct, frozen=True):
+    """The GPU that was measured or modeled, and its peaks for this problem."""
+
+    name: str
+    product: str | None = None
+    arch: str | None = None
+    sms: int | None = None
+    peak_gbps: float | None = None
+    peak_tflops: float | None = None
+
+
+class Best(Struct, frozen=True):
+    """The winner: the fastest trial."""
+
+    config: Config
+    time_us: Microseconds
+    spread_us: float | None = None
+    predicted_us: Microseconds | None = None
+    resources: Resources = field(default_factory=Resources)
+
+
+class SearchInfo(Struct, frozen=True):
+    """How the search was set, and how many configs it could choose from."""
+
+    sampler: str
+    seed: int
+    trials: int | None
+    timeout_s: float | None
+    prune: bool
+    space_size: int
+
+
+class Study(Struct, frozen=True, kw_only=True):
+    """The record of tuning one kernel for one problem on one device."""
+
+    schema_version: Literal[1]
+    kernel: str
+    problem: Problem
+    device: DeviceInfo
+    versions: dict[str, str]
+    source: Literal["measured", "modeled"]
+    # False if the search was interrupted or broke off.
+    complete: bool = True
+    search: SearchInfo | None = None
+    work: Work | None = None
+    # None if no config worked.
+    best: Best | None
+    # torch, copy and default, timed in the winner's last round; modeled studies have default.
+    baselines: dict[str, Timing] = field(default_factory=dict)
+    trials: tuple[Trial, ...]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Study of {self.kernel} {self.problem.shape_text} {self.problem.dtype} on "
+            f"{self.device.name}: {self.source}, {len(self.trials)} trials, best={self.best}>"
+        )
+
+    def to_json(self) -> str:
+        """The file's text, with a line for each key and for each trial."""
+
+        def encode(value: object) -> str:
+            return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+
+        head = [f"  {encode(k)}: {encode(getattr(self, k))}" for k in self.__struct_fields__[:-1]]
+        trials = ",\n".join(f"    {encode(trial)}" for trial in self.trials)
+        return "{\n" + ",\n".join([*head, f'  "trials": [\n{trials}\n  ]']) + "\n}\n"
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the study whole or not at all, making its folder. A `.gz` name is gzipped."""
+        write_atomically(Path(path), self.to_json().encode())
+        return Path(path)
+
+
+def load(path: str | os.PathLike[str]) -> Study:
+    """Read a study. A file that is not one raises InputError, with its name and the cause."""
+    document = read_json(Path(path))
+    if not isinstance(document, dict) or "schema_version" not in document:
+        raise InputError(f"{path}: not a tunekit study: it has no schema_version")
+    version = document["schema_version"]
+    if isinstance(version, int) and version > SCHEMA_VERSION:
+        raise InputError(
+            f"{path}: schema_version {quote(version)} is newer than the {SCHEMA_VERSION} "
+            "that this tunekit reads; upgrade tunekit"
+        )
+    try:
+        return msgspec.convert(document, Study, dec_hook=decode_config)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: not a valid tunekit study: {str(error)[:300]}") from None
+
+
+def decode_config(kind: type, value: Any) -> Config:
+    if not isinstance(value, dict) or not all(isinstance(item, Value) for item in value.values()):
+        raise TypeError("Expected an object of numbers, booleans, strings and nulls")
+    return Config(value)
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema that is published as study.schema.json."""
+    flat = {
+        "type": "object",
+        "additionalProperties": {"type": ["number", "boolean", "string", "null"]},
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **msgspec.json.schema(Study, schema_hook=lambda kind: flat),
+    }

@@ -87,9 +87,8 @@ def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
         if config["SPLIT_STORE"] or config["programs_per_sm"]:
             return "SPLIT_STORE and programs_per_sm are knobs of variant=persistent"
         return None
-    if config["programs_per_sm"] is None:
-        return "variant=persistent needs a number for programs_per_sm"
-    return _no_tma(problem, device)
+    missing = None if config["programs_per_sm"] else "variant=persistent needs programs_per_sm"
+    return _no_tma(problem, device) or missing
 
 
 def space(problem: Problem, device: Device) -> Space:

@@ -44,7 +44,9 @@ class Checker:
 
     def _error(self, name: str, output: Tensor) -> float:
         """The worst error relative to the true value plus a typical one; NaN if any is NaN."""
-        truths, values = (torch.split(t.reshape(-1), _CHUNK) for t in (self._expected[name], output))
+        truths, values = (
+            torch.split(t.reshape(-1), _CHUNK) for t in (self._expected[name], output)
+        )
         worst = [
             (value - truth).abs_().div_(truth.abs().add_(self._scales[name])).max()
             for truth, value in zip(truths, values, strict=True)

@@ -1,0 +1,41 @@
+"""Time whole commands with an empty Triton cache, and watch the memory of all their processes.
+
+python scripts/time_commands.py "tune softmax" "tune gemm --mode model" ...
+"""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+
+def memory_bytes(pid: int) -> int:
+    """The resident memory of a process and its descendants. Shared pages count in each."""
+    total = 0
+    with contextlib.suppress(OSError, TypeError):
+        total += 1024 * int(
+            re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
+        )
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            total += sum(memory_bytes(int(child)) for child in children.read_text().split())
+    return total
+
+
+for command in sys.argv[1:]:
+    with tempfile.TemporaryDirectory() as scratch:
+        env = os.environ | {"TRITON_CACHE_DIR": scratch, "TUNEKIT_HOME": scratch}
+        started, peak = time.perf_counter(), 0
+        arguments = [sys.executable, "-m", "tunekit", *command.split()]
+        with subprocess.Popen(arguments, cwd=scratch, env=env) as process:
+            while process.poll() is None:
+                peak = max(peak, memory_bytes(process.pid))
+                time.sleep(0.02)
+        if process.returncode:
+            sys.exit(process.returncode)
+        print(
+            f"== {command}: {time.perf_counter() - started:.2f} s, {peak / 1e9:.2f} GB", flush=True
+        )

@@ -1,0 +1,74 @@
+"""Stand-ins that run in real child processes, and fail in the ways that a GPU does."""
+
+import os
+import signal
+import time
+
+from tunekit.core.trial import Timing
+from tunekit.evaluate.compiler import Compiler
+from tunekit.evaluate.remote import Outcome
+
+
+class Pet:
+    def echo(self, value):
+        print("noise on stdout")
+        return value
+
+    def fail(self):
+        raise ValueError("no such trick")
+
+    def die(self):
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    def hang(self):
+        time.sleep(600)
+
+
+class FragileCompiler(Compiler):
+    def build(self, source, arch):
+        if source.options["num_warps"] == 2:
+            os.abort()
+        if source.options["num_warps"] == 8:
+            time.sleep(600)
+        return super().build(source, arch)
+
+
+class Worker:
+    """A softmax config's BLOCK_M, seen in its grid, decides its fate."""
+
+    staged = False
+    faulted = False
+
+    def stage(self, index, case):
+        self.staged = True
+        return 10.0
+
+    def load(self, calls):
+        assert self.staged
+
+    def screen(self, calls, hopeless_us):
+        self.synchronize()
+        block_m = 1024 // calls[0].grid[0]
+        if block_m == 2:
+            self.faulted = True
+            raise RuntimeError("an illegal memory access was encountered")
+        if block_m == 4:
+            time.sleep(600)
+        if block_m == 8:
+            os.abort()
+        if block_m == 16:
+            raise RuntimeError("invalid argument")
+        if block_m == 32:
+            return Outcome("wrong", "y: relative error 1")
+        return Outcome("ok", timing=Timing(1000 / block_m))
+
+    def race(self, entrants):
+        # 256 is the fastest when screened, and faults on a second look.
+        if any(calls[0].grid[0] == 4 for calls in entrants.values()):
+            os.abort()
+        outcomes = {name: self.screen(calls, 0) for name, calls in entrants.items()}
+        return outcomes | {"torch": Outcome("ok", timing=Timing(10.0))}
+
+    def synchronize(self):
+        if self.faulted:
+            raise RuntimeError("an illegal memory access was encountered")

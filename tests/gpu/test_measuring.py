@@ -1,0 +1,55 @@
+import dataclasses
+
+import pytest
+
+import tunekit
+from tests.gpu import broken
+from tests.support import cli_json, local_device, make_task
+from tunekit.core.settings import Settings
+from tunekit.core.space import Space
+from tunekit.evaluate.machine import Machine
+from tunekit.search.tuner import Tuner
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_measured_study(tmp_path):
+    study = cli_json(
+        "tune", "layernorm", "--shape", "512x1000", "--trials", 8, cwd=tmp_path, gpu=True
+    )
+    assert (study["source"], study["device"]["name"]) == ("measured", local_device().name)
+    assert study["baselines"].keys() == {"torch", "copy", "default"}
+    assert [trial["status"] for trial in study["trials"][:8]] == ["ok"] * 8
+
+
+def test_tf32_is_accepted_where_it_is_allowed():
+    options = {"precision": "tf32", "layout": "nn", "bias": True}
+    study = tunekit.tune(
+        "gemm", (512, 512, 2048), "fp32", options=options, trials=8, mode="measure"
+    )
+    assert "wrong" not in {trial.status for trial in study.trials}
+
+
+def test_real_faults_cost_one_trial_each():
+    task = make_task("softmax", "64x1024", "fp32", local_device())
+    expected = {
+        "wild": "crashed",
+        "endless": "timeout",
+        "short": "wrong",
+        "off": "wrong",
+        "none": "ok",
+    }
+    configs = [task.default().replace(FAULT=fault) for fault in expected]
+    kernel = dataclasses.replace(
+        task.kernel,
+        reference=broken.reference,
+        launches=broken.launches,
+        space=lambda *_: Space.of(configs),
+        default=lambda *_: configs[-1],
+    )
+    with Machine(None, "measure") as machine:
+        tuner = Tuner(dataclasses.replace(task, kernel=kernel), Settings(sampler="grid"), machine)
+        tuner.run()
+    study = tuner.study()
+    assert {trial.config["FAULT"]: trial.status for trial in study.trials} == expected
+    assert study.best.config["FAULT"] == "none"

@@ -1,0 +1,129 @@
+"""The real kernel bodies: on the GPU if there is one, else through Triton's interpreter."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import DEVICE, DTYPES, launch, local_device, make_task, sample
+from tunekit.evaluate.case import SampleCase
+from tunekit.evaluate.check import Checker
+from tunekit.model.assess import assess
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+def check(task, config):
+    tensors, case = sample(task), SampleCase.of(task)
+    checker = Checker(case.expected(tensors), case.baselines()["torch"](tensors), case.unit)
+    launch(task, config, tensors)
+    assert checker.complaint(tensors) is None, config
+
+
+def draw_config(data, task):
+    configs = [c for c in task.space().configs if assess(task, c).usage.spill_bytes == 0]
+    return data.draw(st.sampled_from([c for c in configs if not assess(task, c).objection]))
+
+
+@pytest.mark.parametrize("kernel", ["softmax", "layernorm"])
+@settings(max_examples=25)
+@given(
+    st.integers(1, 19),
+    st.integers(1, 300) | st.integers(1, 5000),
+    st.sampled_from(DTYPES),
+    st.data(),
+)
+def test_rows_of_any_size(kernel, rows, cols, dtype, data):
+    task = make_task(kernel, (rows, cols), dtype, local_device())
+    check(task, draw_config(data, task))
+
+
+@settings(max_examples=30)
+@given(
+    st.tuples(*[st.integers(1, 90) | st.sampled_from([8, 64, 72, 136])] * 3),
+    st.sampled_from(DTYPES),
+    st.fixed_dictionaries(
+        {
+            "layout": st.sampled_from(["nt", "nn", "tn", "tt"]),
+            "batch": st.integers(1, 3),
+            "bias": st.booleans(),
+            "activation": st.sampled_from(["none", "relu", "gelu", "gelu_tanh", "silu"]),
+        }
+    ),
+    st.data(),
+)
+def test_gemm_of_any_size(shape, dtype, options, data):
+    task = make_task("gemm", shape, dtype, local_device(), **options)
+    check(task, draw_config(data, task))
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+@pytest.mark.parametrize("split", [False, True])
+def test_persistent_gemm_with_ragged_edges(layout, split):
+    options = {"layout": layout, "batch": 2, "bias": True, "activation": "gelu_tanh"}
+    task = make_task("gemm", (200, 88, 72), "fp16", local_device(), **options)
+    if not task.device.arch.tma:
+        pytest.skip("needs TMA")
+    knobs = {"BLOCK_M": 64, "BLOCK_N": 32, "GROUP_M": 3, "SPLIT_STORE": split}
+    check(task, task.default().replace(variant="persistent", programs_per_sm=1, **knobs))
+
+
+def test_a_persistent_program_takes_several_tiles():
+    task = make_task("gemm", (272, 272, 16), "fp16", local_device())
+    if not task.device.arch.tma:
+        pytest.skip("needs TMA")
+    config = task.default().replace(variant="persistent", programs_per_sm=1, BLOCK_M=16, BLOCK_N=16)
+    assert task.footprint(config).programs < task.footprint(config).tiles
+    check(task, config)
+
+
+@pytest.mark.parametrize("kernel", ["softmax", "layernorm"])
+@pytest.mark.parametrize("cols", [1, 70001])
+def test_extreme_widths(kernel, cols):
+    task = make_task(kernel, (2, cols), "fp32", local_device())
+    check(task, task.default())
+
+
+@pytest.mark.parametrize("block_n", [1024, 8192])
+def test_softmax_has_nan_just_where_torch_does(block_n):
+    task = make_task("softmax", (5, 6000), "fp32", local_device())
+    tensors = sample(task)
+    x = tensors["x"]
+    x[0, :5000] = x[1] = -math.inf
+    x[2, 5500], x[3, 10] = math.nan, math.inf
+    x[4] *= 1e4
+    tensors["y"].zero_()
+    launch(task, task.default().replace(BLOCK_N=block_n), tensors)
+    torch.testing.assert_close(tensors["y"], x.softmax(-1), equal_nan=True)
+
+
+@pytest.mark.parametrize("block_n", [128, 512])
+def test_layernorm_with_a_large_offset_and_a_constant_row(block_n):
+    task = make_task("layernorm", (2, 300), "fp32", local_device())
+    tensors = sample(task)
+    tensors["x"][0] += 1000
+    tensors["x"][1] = 1000.1
+    launch(task, task.default().replace(BLOCK_N=block_n), tensors)
+    truth = SampleCase.of(task).expected(tensors)["y"]
+    torch.testing.assert_close(tensors["y"].double(), truth, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [("softmax", (70000, 32768)), ("layernorm", (70000, 32768)), ("gemm", (70000, 32768, 16))],
+)
+def test_more_than_2_to_the_31_elements(kernel, shape):
+    task = make_task(kernel, shape, "fp16", local_device())
+    tensors = {
+        o.name: torch.empty_strided(o.shape, o.strides, dtype=torch.half, device=DEVICE).normal_()
+        for o in task.kernel.operands(task.problem)
+    }
+    launch(task, task.default(), tensors)
+    last = {k: v[..., -2:, :] if k in "xyac" else v for k, v in tensors.items()}
+    [(name, truth)] = SampleCase.of(task).expected(last).items()
+    torch.testing.assert_close(
+        last[name].float(), truth, rtol=2e-3, atol=1e-6 if kernel == "softmax" else 1e-3
+    )

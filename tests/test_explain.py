@@ -1,0 +1,30 @@
+import pytest
+
+from tests.support import make_task
+from tunekit.explain import complete, explain
+from tunekit.model.assess import ranking
+
+
+def test_knobs_left_out_take_the_models_pick():
+    task = make_task("gemm")
+    assert complete(task, {}) == ranking(task, task.space())[0].config
+    tiled = complete(task, {"variant": "tiled", "num_stages": 9})
+    assert (tiled["num_stages"], tiled["programs_per_sm"]) == (9, None)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "dtype", "knobs", "words"),
+    [
+        ("gemm", "256x256x4096", "bf16", {}, "too small for the chip: 4 programs for 132 SMs"),
+        ("gemm", "1536x3072x512", "bf16", {"BLOCK_N": 256, "num_warps": 8}, "only 9% full"),
+        ("gemm", None, "bf16", {"maxnreg": 160}, "likely to spill"),
+        ("gemm", None, "bf16", {"BLOCK_M": 32}, "It uses mma; the faster wgmma"),
+        ("gemm", None, "fp32", {}, "does not use the matrix units"),
+        ("softmax", "4096x577", "bf16", {}, "2 bytes wide, not 16"),
+        ("softmax", "131072x8", "bf16", {}, "Starting 131072 programs"),
+        ("softmax", "4096x131072", "bf16", {}, "re-reads miss L2"),
+    ],
+)
+def test_advice(kernel, shape, dtype, knobs, words):
+    task = make_task(kernel, shape, dtype)
+    assert words in " ".join(explain(task, task.default().replace(**knobs)).advice)

@@ -96,6 +96,8 @@ def _advice(task: Task, footprint: Footprint, verdict: Assessment) -> Iterator[s
         yield _REMEDIES[verdict.objection.partition(":")[0]]
     if prediction is None:
         return
+    if verdict.resources.blocks_per_sm == 0:
+        yield f"It is unlikely to fit, which only compiling can settle. {_REMEDIES['shared']}"
     if usage.spill_bytes and not verdict.objection:
         spills = "spills" if usage.compiled else "is likely to spill"
         yield f"It {spills} {usage.spill_bytes} B a thread. {_REMEDIES['registers']}"

@@ -60,7 +60,8 @@ def predict(
 ) -> Prediction:
     """The time of one launch, for a config that can launch."""
     sm_programs = cdiv(footprint.programs, device.sms)
-    resident = min(usage.fit(device.arch)[0], sm_programs)
+    # An estimate may be over the limit where the lower bound is not.
+    resident = min(max(usage.fit(device.arch)[0], 1), sm_programs)
     if usage.tensor_columns:
         resident = min(resident, TENSOR_COLUMNS // usage.tensor_columns)
     # The busiest SM sets the time.

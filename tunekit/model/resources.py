@@ -125,12 +125,16 @@ def pipelined(footprint: Footprint, arch: Architecture) -> bool:
 
 def least_shared_bytes(footprint: Footprint, arch: Architecture) -> int:
     """A lower bound, which tests hold against the compiler."""
-    dot = footprint.dot
     # A loop of one step may be folded away, and its pipeline with it.
-    if not pipelined(footprint, arch) or footprint.steps == 1:
-        # The two operands may then pass through one buffer in turn.
-        return max(dot.m, dot.n) * dot.k * dot.item_bytes if dot else 0
-    return _pipeline_bytes(footprint, arch) + footprint.store_buffer_bytes
+    if pipelined(footprint, arch) and footprint.steps > 1:
+        return _pipeline_bytes(footprint, arch) + footprint.store_buffer_bytes
+    # Without a pipeline, an operand can go straight to registers, unless it is read in place.
+    dot = footprint.dot
+    return dot.n * dot.k * dot.item_bytes if dot and _reads_in_place(footprint, arch) else 0
+
+
+def _reads_in_place(footprint: Footprint, arch: Architecture) -> bool:
+    return matrix_instruction(footprint, arch) in ("wgmma", "tcgen05")
 
 
 def _pipeline_bytes(footprint: Footprint, arch: Architecture) -> int:
@@ -139,8 +143,7 @@ def _pipeline_bytes(footprint: Footprint, arch: Architecture) -> int:
         # AMD's pipeline holds in registers what no dot reads.
         return (footprint.stages - 1) * footprint.step_buffer_bytes * (arch.vendor == "nvidia")
     # The stage being computed is in registers, unless the matrix units read it in place.
-    in_place = matrix_instruction(footprint, arch) in ("wgmma", "tcgen05")
-    return (footprint.stages - 1 + in_place) * footprint.step_buffer_bytes
+    return (footprint.stages - 1 + _reads_in_place(footprint, arch)) * footprint.step_buffer_bytes
 
 
 def _likely_shared_bytes(footprint: Footprint, arch: Architecture) -> int:
@@ -152,9 +155,7 @@ def _likely_shared_bytes(footprint: Footprint, arch: Architecture) -> int:
     # A barrier for each stage of the TMA engine, or a partial result for each warp.
     barriers = 8 * footprint.stages if dot and dot.tma else 0
     partials = 4 * footprint.num_warps if footprint.tile_reductions else 0
-    likely = buffers + barriers + partials
-    # Only the lower bound may rule a config out.
-    return max(min(likely, arch.shared_per_block_bytes), least_shared_bytes(footprint, arch))
+    return buffers + barriers + partials
 
 
 def _tensor_columns(footprint: Footprint, arch: Architecture) -> int:

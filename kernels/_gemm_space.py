@@ -118,10 +118,9 @@ def _configs(problem: Problem, device: Device) -> Iterator[Config]:
         ]
         schedules = list(_schedules(problem, device, block_m, block_n, warps, matrix_units))
         for block_k, stages, value in itertools.product(depths, stage_counts, caps):
-            # Steps past a third of the shared memory cannot be pipelined to any depth,
-            # and stages past the last step stay empty.
+            # A larger step leaves no room for a pipeline, and stages past the last step stay empty.
             step_bytes = (block_m + block_n) * block_k * problem.item_bytes
-            if block_k > depths[0] and 3 * step_bytes > max(device.arch.shared_per_sm_bytes, 10**5):
+            if step_bytes > max(device.arch.shared_per_sm_bytes // 3, 65536):
                 continue
             if stages > max(cdiv(k, block_k) + 1, stage_counts[0]):
                 continue

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import math
 import os
 import tempfile
 import uuid
@@ -33,9 +34,17 @@ def read_json(path: Path) -> Any:
     if _too_deep(content):
         raise InputError(f"{path}: nested more than {MAX_DEPTH} levels deep, which is the limit")
     try:
-        return msgspec.json.decode(content)
-    except msgspec.DecodeError as error:
+        return msgspec.json.Decoder(float_hook=_number).decode(content)
+    except (msgspec.DecodeError, ValueError) as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
+
+
+def _number(text: str) -> float:
+    """To JSON Schema, and to tools that rewrite JSON, 4.0 is the integer 4."""
+    value = float(text)
+    if math.isinf(value):
+        raise ValueError(f"the number {text[:30]} is out of range")
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _read(path: Path) -> bytes:

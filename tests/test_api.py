@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import tunekit
 from tests.support import ROOT, environment
+from tunekit import registry
+from tunekit.evaluate.machine import Machine
 from tunekit.evaluate.modeled import Modeled
 
 MODEL = {"device": "h100-sxm", "mode": "model"}
@@ -48,3 +51,24 @@ def test_the_kernels_folder_does_not_pose_as_hugging_faces_package():
 def test_transformers_imports_from_the_checkout():
     pytest.importorskip("transformers")
     assert python("import transformers.integrations.hub_kernels; print('ok')").endswith("ok")
+
+
+def test_numpy_numbers_are_numbers(tmp_path):
+    numbers = {"options": {"batch": np.int64(2)}, "trials": np.int64(1), "timeout": np.float32(9)}
+    study = tunekit.tune("gemm", (16, 16, 16), **numbers, **MODEL)
+    assert tunekit.load(study.save(tmp_path / "s.json")) == study
+
+
+@pytest.mark.parametrize("bad", [{"timeout": True}, {"options": ["bias=true"]}, {"trials": 2.5}])
+def test_bad_arguments(bad):
+    with pytest.raises(tunekit.InputError, match=next(iter(bad))):
+        tunekit.tune("gemm", **bad, **MODEL)
+
+
+def test_measuring_needs_room_for_the_reference():
+    with Machine("h100-sxm", "model") as machine:
+        arguments = registry.find("softmax"), (100_000, 100_000), "bf16", None
+        machine.task(*arguments)
+        machine.gpu = "a worker"
+        with pytest.raises(tunekit.InputError, match=r"130\.4 GiB.*80\.0 GiB"):
+            machine.task(*arguments)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from tunekit import registry
 from tunekit.core.config import Value
 from tunekit.core.errors import TunekitError, whole_number
-from tunekit.core.kernel import Task
 from tunekit.core.problem import Shape
 from tunekit.core.settings import Settings
 from tunekit.core.trial import tally
@@ -60,8 +59,7 @@ def tune(
     found = registry.find(kernel)
     settings = Settings.parse(sampler, trials, timeout, seed, prune)
     with Machine(device, mode) as machine:
-        problem = found.problem(machine.device, shape, dtype, options)
-        tuner = Tuner(Task(found, problem, machine.device), settings, machine)
+        tuner = Tuner(machine.task(found, shape, dtype, options), settings, machine)
         try:
             tuner.run()
         except KeyboardInterrupt:

@@ -19,7 +19,7 @@ from tunekit.model.resources import Usage, pipelined
 
 _REMEDIES = {
     "shared": "Use fewer stages or a smaller tile.",
-    "registers": "Use more warps or a smaller tile, or lift the register cap.",
+    "registers": "Use more warps or a smaller tile, or lift any register cap.",
     "threads": "Use fewer warps.",
     "tile": "Use a smaller tile.",
 }
@@ -64,7 +64,8 @@ def explain(task: Task, config: Config, build: Build | None = None) -> Explanati
     estimated = assess(task, config)
     compiled = assess(task, config, build.usage) if build and build.usage else None
     verdict = compiled or estimated
-    reason = verdict.objection
+    # Once it is compiled and known to launch, a spill is a cost and not an obstacle.
+    reason = None if compiled and compiled.prediction else verdict.objection
     if build and build.usage is None:
         reason = reason or f"{build.status}: {build.reason}"
     footprint, prediction = task.footprint(config), verdict.prediction
@@ -92,13 +93,12 @@ def explain(task: Task, config: Config, build: Build | None = None) -> Explanati
 
 def _advice(task: Task, footprint: Footprint, verdict: Assessment) -> Iterator[str]:
     usage, prediction = verdict.usage, verdict.prediction
-    if verdict.objection:
-        yield _REMEDIES[verdict.objection.partition(":")[0]]
     if prediction is None:
+        yield _REMEDIES[str(verdict.objection).partition(":")[0]]
         return
     if verdict.resources.blocks_per_sm == 0:
         yield f"It is unlikely to fit, which only compiling can settle. {_REMEDIES['shared']}"
-    if usage.spill_bytes and not verdict.objection:
+    if usage.spill_bytes:
         spills = "spills" if usage.compiled else "is likely to spill"
         yield f"It {spills} {usage.spill_bytes} B a thread. {_REMEDIES['registers']}"
     yield from _grid_advice(task, footprint, prediction)
@@ -122,10 +122,10 @@ def _grid_advice(task: Task, footprint: Footprint, prediction: Prediction) -> It
     sms = task.device.sms
     filled = prediction.waves % 1
     if footprint.programs < 0.9 * sms:
-        yield (
-            f"The grid is too small for the chip: {footprint.programs} programs for {sms} SMs. "
-            "Smaller tiles make more programs."
-        )
+        most = max(task.footprint(config).programs for config in task.space().configs)
+        remedy = f"Other configs have up to {most}" if most > footprint.programs else "So are all"
+        grid = f"{footprint.programs} programs for {sms} SMs"
+        yield f"The grid is too small for the chip: {grid}. {remedy}."
     elif prediction.waves > 1 and filled and prediction.waves / math.ceil(prediction.waves) < 0.9:
         yield (
             f"The last of its {math.ceil(prediction.waves)} waves is only {filled:.0%} full. "

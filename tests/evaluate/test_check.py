@@ -37,3 +37,8 @@ def test_small_values_count():
     y = x.softmax(-1)
     checker = Checker({"y": x.float().softmax(-1)}, {"y": y}, "fp32")
     assert checker.complaint({"y": y.where(y > y.float().median(), 0)}) is not None
+
+
+def test_an_overflow_in_torch_excuses_nothing():
+    checker = Checker({"y": torch.ones(2)}, {"y": torch.tensor([1, torch.inf])}, "fp32")
+    assert "relative error" in checker.complaint({"y": torch.full((2,), 77.0)})

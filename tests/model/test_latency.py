@@ -10,7 +10,7 @@ from tunekit.model.assess import assess
     [
         ("gemm", None, "h100-sxm"),
         ("gemm", None, "mi300x"),
-        ("softmax", "4096x16384", "h100-sxm"),
+        ("layernorm", "4096x16384", "h100-sxm"),
         ("layernorm", "4096x4096", "a10"),
     ],
 )
@@ -67,3 +67,10 @@ def test_faster_memory_helps_only_what_it_bounds():
 
     assert gain("softmax", "16384x4096") > 1.25
     assert gain("gemm", "4096x4096x4096") < 1.05
+
+
+@pytest.mark.parametrize("kernel", ["softmax", "layernorm"])
+def test_spills_do_not_hide_behind_dram_time(kernel):
+    task = make_task(kernel, "4096x32768")
+    few, enough = (task.default().replace(BLOCK_N=32768, num_warps=warps) for warps in (2, 16))
+    assert assess(task, few).predicted_us > 1.5 * assess(task, enough).predicted_us

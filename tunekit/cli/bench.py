@@ -38,7 +38,7 @@ def bench(
     with Machine(device, "measure") as machine:
         gpu = machine.device
         for kernel in found:
-            tasks = [Task(kernel, kernel.problem(gpu, shape), gpu) for shape in kernel.suite]
+            tasks = [machine.task(kernel, shape, None, None) for shape in kernel.suite]
             rows = [race(machine, task, _winner(task, machine, studies)) for task in tasks]
             results += rows
             if not json:

@@ -14,7 +14,6 @@ from tunekit.cli.options import SHAPE_HELP, DeviceName, Dtype, Json, KernelName,
 from tunekit.core.config import parse_pairs
 from tunekit.core.device import Device
 from tunekit.core.errors import InputError, TunekitError, choose
-from tunekit.core.kernel import Task
 from tunekit.evaluate.machine import Machine
 
 _STAGES = {"ttgir": ("nvidia", "amd"), "ptx": ("nvidia",), "sass": ("nvidia",), "amdgcn": ("amd",)}
@@ -42,8 +41,7 @@ def explain(
     found = registry.find(kernel)
     with Machine(device, "model") as machine:
         stage = None if dump is None else _stage(dump, machine.device)
-        problem = found.problem(machine.device, shape, dtype, parse_pairs(options or ()))
-        task = Task(found, problem, machine.device)
+        task = machine.task(found, shape, dtype, parse_pairs(options or ()))
         chosen = explainer.complete(task, parse_pairs(config or ()))
         if machine.note:
             console.note(machine.note)
@@ -54,7 +52,7 @@ def explain(
     if json:
         console.show_json(result)
     else:
-        console.show_facts(summary.heading(found.name, problem, result.device), _facts(result))
+        console.show_facts(summary.heading(found.name, task.problem, result.device), _facts(result))
         sys.stdout.write(f"\n{result.code}\n" if result.code else "")
     if stage and build and not result.code:
         raise TunekitError(f"there is no {stage} to print: {build.status}: {build.reason}")

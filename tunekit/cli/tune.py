@@ -62,8 +62,8 @@ def tune(
 
     studies: list[Study] = []
     with Machine(device, mode) as machine:
-        problems = dict.fromkeys(found.problem(machine.device, s, dtype, given) for s in shapes)
-        tasks = [Task(found, problem, machine.device) for problem in problems]
+        asked = (machine.task(found, each, dtype, given) for each in shapes)
+        tasks = list({task.problem: task for task in asked}.values())
         paths = [_destination(task, out, len(tasks), machine) for task in tasks]
         for path in paths:
             files.prepare(path)
@@ -123,11 +123,10 @@ def _destination(task: Task, out: str | None, count: int, machine: Machine) -> P
     name = naming.stem(task) + ("" if machine.gpu else "-modeled")
     if out is None:
         return naming.unused(Path("studies", f"{task.device.name}-{name}.json"))
-    path = Path(out).expanduser()
+    path = Path(os.path.expanduser(out))  # noqa: PTH111 (pathlib raises for an unknown user)
     is_file = path.name.endswith((".json", ".json.gz"))
     if out.endswith(os.sep) or os.path.isdir(path) or (count > 1 and not is_file):  # noqa: PTH112
         return path / f"{name}.json"
     if count > 1:
-        stem, _, suffix = path.name.rpartition(".json")
-        return path.with_name(f"{stem}-{task.problem.shape_text}.json{suffix}")
+        return naming.tagged(path, task.problem.shape_text)
     return path

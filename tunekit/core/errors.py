@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from numbers import Integral
 
 
 class TunekitError(Exception):
@@ -38,6 +39,6 @@ def choose(kind: str, given: object, choices: Iterable[str]) -> str:
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:
     """`value`, if it is an integer from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} must be a whole number from {low} to {high}, not {quote(value)}")
-    return value
+    return int(value)

@@ -118,7 +118,9 @@ class Task:
     device: Device
 
     def space(self) -> Space:
-        return self.kernel.space(self.problem, self.device)
+        """The kernel's space, with the default among its configs."""
+        space, default = self.kernel.space(self.problem, self.device), self.default()
+        return space if default in space.configs else Space.of([*space.configs, default])
 
     def default(self) -> Config:
         return self.kernel.default(self.problem, self.device)

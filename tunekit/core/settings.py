@@ -1,6 +1,7 @@
 """How a search is to be run."""
 
 import math
+from numbers import Real
 
 from msgspec import Struct
 
@@ -27,14 +28,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     def parse(
         cls, sampler: str, trials: int | None, timeout: float | None, seed: int, prune: bool
     ) -> "Settings":
-        if timeout is not None and not (
-            isinstance(timeout, int | float) and 0 < timeout < math.inf
-        ):
+        numeric = isinstance(timeout, Real) and not isinstance(timeout, bool)
+        if timeout is not None and not (numeric and 0 < timeout < math.inf):
             raise InputError(f"timeout must be a number of seconds above 0, not {quote(timeout)}")
         return cls(
             sampler=choose("sampler", sampler, SAMPLERS),
             trials=None if trials is None else whole_number("trials", trials, 1, 10**9),
-            timeout_s=timeout,
+            timeout_s=None if timeout is None else float(timeout),
             seed=whole_number("seed", seed, 0, 2**32 - 1),
             prune=bool(prune),
         )

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 from tunekit.core.config import Config, Value, spell
 from tunekit.core.errors import InputError, choose, quote
@@ -31,12 +32,13 @@ class Count:
     power_of_2: bool = False
     nullable: bool = False
 
-    def parse(self, name: str, value: Value) -> Value:
+    def parse(self, name: str, value: object) -> Value:
         if value is None and self.nullable:
             return None
-        in_range = type(value) is int and self.low <= value <= self.high
-        if in_range and isinstance(value, int) and (value.bit_count() == 1 or not self.power_of_2):
-            return value
+        if isinstance(value, Integral) and not isinstance(value, bool):
+            number = int(value)
+            if self.low <= number <= self.high and (number.bit_count() == 1 or not self.power_of_2):
+                return number
         kind = "a power of two" if self.power_of_2 else "a whole number"
         null = ", or null" if self.nullable else ""
         raise InputError(
@@ -50,6 +52,8 @@ FLAG = OneOf((False, True))
 
 def parse_settings(kind: str, given: Mapping[str, Value], domains: Mapping[str, Domain]) -> Config:
     """`given` with each name and value checked against its domain."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{kind}s must be a dict of names and values, not {quote(given)}")
     settings: dict[str, Value] = {}
     for word, value in given.items():
         name = choose(kind, word, domains)

@@ -22,7 +22,7 @@ class Checker:
         self._expected = expected
         self._scales = {name: _scale(truth) for name, truth in expected.items()}
         self._limits = {
-            name: 2 * self._error(name, output) + _slack(output.dtype, unit)
+            name: 2 * _finite(self._error(name, output)) + _slack(output.dtype, unit)
             for name, output in torchs.items()
         }
 
@@ -52,6 +52,11 @@ class Checker:
             for truth, value in zip(truths, values, strict=True)
         ]
         return float(torch.stack(worst).max())
+
+
+def _finite(error: float) -> float:
+    """Where torch itself overflows, its error must not excuse everything."""
+    return error if math.isfinite(error) else 0.0
 
 
 def _scale(truth: Tensor) -> float:

@@ -1,12 +1,16 @@
 """Deciding which device to tune for and whether to measure, and owning the processes for it."""
 
 import re
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Self
 
+from tunekit.core.arithmetic import gibibytes
+from tunekit.core.config import Value
 from tunekit.core.device import Device
 from tunekit.core.errors import InputError, choose, unknown
-from tunekit.core.kernel import Task
+from tunekit.core.kernel import Kernel, Task
+from tunekit.core.problem import Shape
 from tunekit.core.settings import MODES
 from tunekit.evaluate.base import Evaluator
 from tunekit.evaluate.measured import Measured
@@ -47,6 +51,26 @@ class Machine:
     @property
     def pool(self) -> CompilePool:
         return self._pool or self._start_pool(min(cores(), _MODELING_COMPILERS))
+
+    def task(
+        self,
+        kernel: Kernel,
+        shape: Shape | None,
+        dtype: object,
+        options: Mapping[str, Value] | None,
+    ) -> Task:
+        """The task that a user's words describe, if this machine can take it on."""
+        problem = kernel.problem(self.device, shape, dtype, options)
+        sizes = [(o.size_bytes, o.role) for o in kernel.operands(problem)]
+        # Each tensor also exists at twice the width, and torch makes outputs of its own.
+        needed = sum(size * (3 if role == "input" else 4) for size, role in sizes)
+        if self.gpu and needed > self.device.memory_bytes:
+            raise InputError(
+                f"measuring {kernel.name} {problem.shape_text} needs {gibibytes(needed)} with its "
+                f"reference, and {self.device.name} has {gibibytes(self.device.memory_bytes)}. "
+                "Use a smaller shape, or --mode model."
+            )
+        return Task(kernel, problem, self.device)
 
     def evaluator(self, task: Task) -> Evaluator:
         return Measured(task, self.pool, self.gpu) if self.gpu else Modeled(task, self.pool)
@@ -102,11 +126,11 @@ def _parse_device(name: str | None) -> tuple[int | None, Device | None]:
 
 
 def _absent(name: str | None, local: list[Device]) -> InputError:
-    advice = "Use --mode model with a catalog --device to tune by predicted times"
+    advice = "`tune --mode model` predicts times for any device in the catalog"
     if not local:
         return InputError(
             f"no GPU was found{f' for {name}' if name else ' to measure on'}. "
-            f"{advice}, or check the driver and that torch is a GPU build."
+            f"Check the driver, and that torch is a GPU build. {advice}."
         )
     present = ", ".join(f"cuda:{index} ({gpu.name})" for index, gpu in enumerate(local))
     return InputError(f"{name} is not in this machine, which has {present}. {advice}.")

@@ -16,7 +16,7 @@ from tunekit.evaluate.modeled import compiled_trial
 from tunekit.evaluate.pool import Build, CompilePool
 from tunekit.evaluate.remote import Outcome, RemoteGpu
 
-# A config this many times slower than the best so far gets one rough reading.
+# A config this many times slower than the best so far is timed only roughly.
 _HOPELESS = 1.5
 
 

@@ -52,9 +52,10 @@ class Replay:
         self._run, self._sets = run, sets
         self._capture(laps=1)
         self.warm()
-        read = self.enqueue()
+        # A busy host can stall one short replay, and only ever makes it look slower.
+        readings = [self.enqueue() for _ in range(3)]
         torch.cuda.synchronize()
-        self.rough_us = read()
+        self.rough_us = min(read() for read in readings)
 
     def lengthen(self) -> "Replay":
         """Repeat the lap until a replay is long enough to time precisely."""

@@ -1,4 +1,4 @@
-"""The GPU worker: it is sent binaries and arguments, and never imports a kernel's source."""
+"""The GPU worker: it is sent binaries and arguments, and needs no kernel's source to run them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

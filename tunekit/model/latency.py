@@ -71,7 +71,8 @@ def predict(
 
     tile = _Tile(footprint, usage, device, constants)
     in_flight = min(resident * device.sms, footprint.programs)
-    dram_bytes = traffic.dram_bytes(footprint, in_flight, constants.cache_share * device.l2_bytes)
+    cache_bytes = constants.cache_share * device.l2_bytes
+    dram_bytes = traffic.dram_bytes(footprint, in_flight, tile.spill_bytes, cache_bytes)
     dram_us = dram_bytes / (constants.dram_share * device.dram_gbps * 1000)
     l2_us = sm_tiles * tile.transfer_cycles / device.clock_mhz
     compute_us = sm_tiles * tile.compute_cycles / device.clock_mhz
@@ -119,8 +120,9 @@ class _Tile:
     ) -> None:
         arch, dot, steps = device.arch, footprint.dot, footprint.steps
         # Spilled words are stored and reloaded in every step.
-        spill_bytes = 2 * usage.spill_bytes * usage.num_warps * arch.lanes
-        step_transfer = (footprint.step_load_bytes + spill_bytes) / constants.l2_bytes_per_cycle
+        self.spill_bytes = usage.spill_bytes * usage.num_warps * arch.lanes
+        step_bytes = footprint.step_load_bytes + 2 * self.spill_bytes
+        step_transfer = step_bytes / constants.l2_bytes_per_cycle
         store_transfer = footprint.tile_store_bytes / constants.l2_bytes_per_cycle
         self.transfer_cycles = steps * step_transfer + store_transfer
 

@@ -47,6 +47,7 @@ def estimate(footprint: Footprint, arch: Architecture) -> Usage:
     budget = _budget(footprint, arch)
     # The estimate is too rough to say that a `maxnreg` will be used up and block the launch.
     registers = min(wanted, budget, register_budget(arch, footprint.num_warps))
+    thread_bytes = next_power_of_2(footprint.step_load_bytes // (footprint.num_warps * arch.lanes))
     return Usage(
         num_warps=footprint.num_warps,
         registers=max(registers, 1),
@@ -54,7 +55,7 @@ def estimate(footprint: Footprint, arch: Architecture) -> Usage:
         shared_bytes=_likely_shared_bytes(footprint, arch),
         tensor_columns=_tensor_columns(footprint, arch),
         matrix_instruction=matrix_instruction(footprint, arch),
-        load_width_bytes=footprint.load_width_bytes,
+        load_width_bytes=min(footprint.load_width_bytes, max(thread_bytes, 2)),
         compiled=False,
     )
 

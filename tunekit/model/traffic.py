@@ -5,10 +5,16 @@ import math
 from tunekit.core.footprint import Footprint, Raster
 
 
-def dram_bytes(footprint: Footprint, in_flight: int, cache_bytes: float) -> float:
-    """The unavoidable bytes, plus the re-reads that miss with `in_flight` tiles under way."""
+def dram_bytes(footprint: Footprint, in_flight: int, spill_bytes: int, cache_bytes: float) -> float:
+    """The unavoidable bytes, plus the re-reads that miss with `in_flight` tiles under way.
+
+    `spill_bytes` is what one program spills. It is written and read back in every step.
+    """
     reread = footprint.tile_reread_bytes
     total = footprint.dram_bytes + footprint.tiles * reread * _miss(in_flight * reread, cache_bytes)
+    spills = footprint.tiles * footprint.steps * spill_bytes
+    # Dirty lines reach DRAM even from a cache that has room, once streaming data pushes them out.
+    total += spills * (0.25 + 1.75 * _miss(in_flight * spill_bytes, cache_bytes))
     if raster := footprint.raster:
         grids = footprint.tiles // (raster.rows * raster.cols)
         total += grids * _panel_rereads(raster, in_flight, cache_bytes)

@@ -1,5 +1,6 @@
 """The one search loop: prune, ask, evaluate, tell, and look closely at the finalists."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from tunekit.evaluate.base import Evaluator
 from tunekit.search.proposer import Proposer
 
 _FINALISTS = 4
+_ROUNDS = 4
 
 
 class Search:
@@ -51,11 +53,17 @@ class Search:
             self._explore(evaluator, on_trial)
         finally:
             evaluator.abandon()
-        # A closer look can drop a finalist below a config that has not had one.
-        while (best := self.best) and best.config not in self._confirmed:
+        # A closer look can drop a finalist below a config that has not had one, or below a lucky
+        # time from an earlier round. Noise could keep the second going, so it has a limit.
+        finalists: list[Trial] = []
+        for round_ in itertools.count():
+            best = self.best
+            settled = self._confirmed if round_ >= _ROUNDS else [t.config for t in finalists]
+            if best is None or best.config in settled:
+                return
             ranking = self._ranking()
             finalists = [t for t in ranking if t.config not in self._confirmed][:_FINALISTS]
-            finalists += [t for t in ranking if t.config in self._confirmed][:1]
+            finalists += [t for t in ranking if t.config in self._confirmed][:_FINALISTS]
             final = evaluator.confirm(finalists)
             for trial in final.trials:
                 self.evaluated[trial.config] = trial

@@ -19,7 +19,13 @@ def stem(task: Task) -> str:
     return "-".join([task.kernel.name, problem.shape_text, SHORT_DTYPES[problem.dtype], *options])
 
 
+def tagged(path: Path, tag: object) -> Path:
+    """`name.json.gz` as `name-tag.json.gz`."""
+    suffix = ".json.gz" if path.name.endswith(".json.gz") else path.suffix
+    return path.with_name(f"{path.name.removesuffix(suffix)}-{tag}{suffix}")
+
+
 def unused(path: Path) -> Path:
     """`path`, or the first of `name-2.json`, `name-3.json` and so on that is free."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    numbered = (tagged(path, number) for number in itertools.count(2))
     return next(p for p in itertools.chain([path], numbered) if not p.exists())

@@ -1,4 +1,4 @@
-"""GEMM's knobs, the configs worth searching, and what each asks of the hardware."""
+"""GEMM's knobs, and the configs worth searching."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from tunekit.core.arithmetic import cdiv, next_power_of_2, powers_of_2
 from tunekit.core.config import Config, Value
 from tunekit.core.device import Device
-from tunekit.core.footprint import Dot, Footprint, Raster
-from tunekit.core.kernel import access_bytes
-from tunekit.core.problem import Problem, Unit, Work
+from tunekit.core.launch import MAX_SCRATCH_BYTES
+from tunekit.core.problem import Problem
 from tunekit.core.space import FLAG, Count, Domain, OneOf, Space
-from tunekit.kernels._caps import cap_knob, cap_matters, cap_settings, no_cap
+from tunekit.kernels._caps import cap_knob, cap_matters, no_cap
+from tunekit.kernels._gemm_tiling import count_tiles, load_widths, unit
 from tunekit.model.resources import can_pipeline
 
 KNOBS: dict[str, Domain] = {
@@ -19,74 +19,38 @@ KNOBS: dict[str, Domain] = {
     "BLOCK_N": Count(16, 2**16, power_of_2=True),
     "BLOCK_K": Count(16, 2**16, power_of_2=True),
     "GROUP_M": Count(1, 1024),
+    "SPLIT_K": Count(1, 1024),
     # The persistent variant's alone.
+    "EXTRA_N": OneOf((0, 16, 32, 64, 128)),
     "SPLIT_STORE": FLAG,
     "programs_per_sm": Count(1, 32, nullable=True),
 }
-_ACTIVATION_OPS = {"none": 0, "relu": 2, "gelu": 30, "gelu_tanh": 16, "silu": 12}
-
-
-def blocks(config: Config) -> tuple[int, int, int]:
-    return config.count("BLOCK_M"), config.count("BLOCK_N"), config.count("BLOCK_K")
-
-
-def transposed(problem: Problem) -> tuple[bool, bool]:
-    layout = str(problem.options["layout"])
-    return layout[0] == "t", layout[1] == "t"
-
-
-def unit(problem: Problem, device: Device) -> Unit:
-    """`precision=tf32` allows TF32, as in torch: a card without it computes in fp32."""
-    wanted = work(problem).unit
-    return wanted if wanted in device.tflops else "fp32"
-
-
-def work(problem: Problem) -> Work:
-    m, n, k = problem.shape
-    batch = problem.options.count("batch")
-    elements = batch * (m * k + k * n + m * n) + (n if problem.options["bias"] else 0)
-    wide: Unit = "tf32" if problem.options.get("precision") == "tf32" else "fp32"
-    rate = "fp16" if problem.item_bytes == 2 else wide
-    return Work(2 * batch * m * n * k, elements * problem.item_bytes, rate)
-
-
-def grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
-    """The number of output tiles, and of programs that share them."""
-    tiles = _tiles(problem, config.count("BLOCK_M"), config.count("BLOCK_N"))
-    if config["variant"] == "tiled":
-        return tiles, tiles
-    return tiles, min(tiles, device.sms * config.count("programs_per_sm"))
-
-
-def _tiles(problem: Problem, block_m: int, block_n: int) -> int:
-    m, n, _ = problem.shape
-    return problem.options.count("batch") * cdiv(m, block_m) * cdiv(n, block_n)
-
-
-def _widths(problem: Problem) -> tuple[int, int, int]:
-    """The widest accesses to A, B and C, in bytes, that the lengths of their rows allow."""
-    m, n, k = problem.shape
-    a_transposed, b_transposed = transposed(problem)
-    a, b, c = (
-        access_bytes(problem.item_bytes, length)
-        for length in (m if a_transposed else k, k if b_transposed else n, n)
-    )
-    return a, b, c
+_NOT_PERSISTENT: dict[str, Value] = {"EXTRA_N": 0, "SPLIT_STORE": False, "programs_per_sm": None}
 
 
 def _no_tma(problem: Problem, device: Device) -> str | None:
     if not device.arch.tma:
         return f"variant=persistent needs a TMA engine, which {device.name} lacks"
-    if min(_widths(problem)) < 16:
-        return "variant=persistent needs every operand's rows to be a multiple of 16 bytes"
-    return None
+    if min(load_widths(problem)) < 16:
+        return "variant=persistent needs the rows of A and B to be a multiple of 16 bytes"
+    # Where C's rows are not, it is stored with 32-bit offsets from each tile's corner.
+    return "variant=persistent takes N up to 2^22" if problem.shape[1] > 2**22 else None
+
+
+def _parts_bytes(problem: Problem, splits: int) -> int:
+    m, n, _ = problem.shape
+    return 4 * splits * problem.options.count("batch") * m * n if splits > 1 else 0
 
 
 def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
+    if _parts_bytes(problem, config.count("SPLIT_K")) > MAX_SCRATCH_BYTES:
+        return f"SPLIT_K would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
     if config["variant"] == "tiled":
-        if config["SPLIT_STORE"] or config["programs_per_sm"]:
-            return "SPLIT_STORE and programs_per_sm are knobs of variant=persistent"
-        return None
+        plain = all(config[name] == value for name, value in _NOT_PERSISTENT.items())
+        return None if plain else f"{', '.join(_NOT_PERSISTENT)} are knobs of variant=persistent"
+    extra = config.count("EXTRA_N")
+    if extra and (extra >= config.count("BLOCK_N") or config["SPLIT_STORE"]):
+        return "EXTRA_N must be less than BLOCK_N, and splits the store by itself"
     missing = None if config["programs_per_sm"] else "variant=persistent needs programs_per_sm"
     return _no_tma(problem, device) or missing
 
@@ -105,7 +69,7 @@ def _configs(problem: Problem, device: Device) -> Iterator[Config]:
     depths = tuple(depth for depth in depths if depth <= next_power_of_2(k)) or (16,)
     # AMD's pipeline gains nothing past three stages.
     stage_counts: tuple[int, ...] = (1, 2, 3) if device.arch.vendor == "amd" else (2, 3, 4, 5, 6)
-    if not can_pipeline(device.arch, max(_widths(problem)[:2])):
+    if not can_pipeline(device.arch, max(load_widths(problem))):
         stage_counts = (1,)
     [(cap, cap_values)] = cap_knob(device).items()
 
@@ -118,17 +82,21 @@ def _configs(problem: Problem, device: Device) -> Iterator[Config]:
         ]
         schedules = list(_schedules(problem, device, block_m, block_n, warps, matrix_units))
         for block_k, stages, value in itertools.product(depths, stage_counts, caps):
-            # A larger step leaves no room for a pipeline, and stages past the last step stay empty.
+            # A larger step leaves no room for a pipeline.
             step_bytes = (block_m + block_n) * block_k * problem.item_bytes
             if step_bytes > max(device.arch.shared_per_sm_bytes // 3, 65536):
-                continue
-            if stages > max(cdiv(k, block_k) + 1, stage_counts[0]):
                 continue
             tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
             compiler = {"num_warps": warps, "num_stages": stages, cap: value}
             for variant, schedule in schedules:
+                steps = cdiv(k, block_k * schedule.count("SPLIT_K"))
+                # Stages past the last step stay empty, and a split needs steps to be worth it.
+                if stages > max(steps + 1, stage_counts[0]) or (
+                    schedule["SPLIT_K"] != 1 and steps < 4
+                ):
+                    continue
                 # A cap pays only by making room for another program on the SM.
-                if not value or schedule["programs_per_sm"] != 1:
+                if not value or (schedule["programs_per_sm"] != 1 and schedule["SPLIT_K"] == 1):
                     yield Config(variant=variant, **tile, **schedule, **compiler)
 
 
@@ -137,7 +105,7 @@ def _tile_shapes(
 ) -> Iterator[tuple[int, int, int]]:
     m, n, _ = problem.shape
     # Sides under 64 waste bandwidth, and are for outputs too small to fill the chip otherwise.
-    smallest = 64 if matrix_units and _tiles(problem, 64, 64) >= 4 * device.sms else 16
+    smallest = 64 if matrix_units and count_tiles(problem, 64, 64) >= 4 * device.sms else 16
     largest = 256 if matrix_units else 128
 
     def sides(size: int) -> tuple[int, ...]:
@@ -154,22 +122,43 @@ def _tile_shapes(
 
 def _schedules(
     problem: Problem, device: Device, block_m: int, block_n: int, warps: int, matrix_units: bool
-) -> Iterator[tuple[str, dict[str, Value]]]:
+) -> Iterator[tuple[str, Config]]:
     """The ways to hand tiles of this shape to programs."""
-    m, n, _ = problem.shape
-    tiles = _tiles(problem, block_m, block_n)
-    # The order of tiles matters only if they form a grid and do not all run at once.
-    ordered = tiles > device.sms and m > block_m and n > block_n
-    groups = ((1, 8, 16) if m > 8 * block_m else (1, 8)) if ordered else (1,)
-    for group in groups:
-        yield "tiled", {"GROUP_M": group, "SPLIT_STORE": False, "programs_per_sm": None}
+    for order in _orders(problem, device, block_m, block_n):
+        yield "tiled", order.replace(**_NOT_PERSISTENT)
     if not matrix_units or warps < 4 or _no_tma(problem, device):
         return
-    # Only a large tile's staging buffer is worth halving, and only a small one fits twice.
-    splits = (False, True) if block_m * block_n >= 128 * 128 else (False,)
-    residents = (1, 2) if tiles > device.sms and block_m * block_n <= 128 * 128 else (1,)
-    for group, split, resident in itertools.product(groups, splits, residents):
-        yield "persistent", {"GROUP_M": group, "SPLIT_STORE": split, "programs_per_sm": resident}
+    n, area = problem.shape[1], block_m * block_n
+    # A second dot must keep the accumulators in registers, and its tile must be worth the step.
+    widen = block_m >= 64 and 64 <= block_n <= 128 and area <= 128 * 32 * warps and n > block_n
+    for extra in (0, block_n // 2) if widen else (0,):
+        # Only a large tile's staging buffer is worth halving, and only a small one fits twice.
+        halves = (False, True) if area >= 128 * 128 and not extra else (False,)
+        for order, half in itertools.product(
+            _orders(problem, device, block_m, block_n + extra), halves
+        ):
+            tiles = order.count("SPLIT_K") * count_tiles(problem, block_m, block_n + extra)
+            twice = tiles > device.sms and block_m * (block_n + extra) <= 128 * 128
+            for resident in (1, 2) if twice else (1,):
+                yield (
+                    "persistent",
+                    order.replace(EXTRA_N=extra, SPLIT_STORE=half, programs_per_sm=resident),
+                )
+
+
+def _orders(problem: Problem, device: Device, height: int, width: int) -> Iterator[Config]:
+    """The orders of tiles, and the splits of K, for tiles of this size."""
+    m, n, _ = problem.shape
+    tiles = count_tiles(problem, height, width)
+    # The order matters only if the tiles form a grid and do not all run at once.
+    ordered = tiles > device.sms and m > height and n > width
+    for group in ((1, 8, 16) if m > 8 * height else (1, 8)) if ordered else (1,):
+        yield Config(GROUP_M=group, SPLIT_K=1)
+    if tiles < 0.85 * device.sms:
+        # As many splits as fill one, two or three waves.
+        for splits in sorted({min(waves * device.sms // tiles, 64) for waves in (1, 2, 3)} - {1}):
+            if _parts_bytes(problem, splits) <= MAX_SCRATCH_BYTES:
+                yield Config(GROUP_M=8 if m > height and n > width else 1, SPLIT_K=splits)
 
 
 def default(problem: Problem, device: Device) -> Config:
@@ -181,54 +170,9 @@ def default(problem: Problem, device: Device) -> Config:
         BLOCK_N=side,
         BLOCK_K=32,
         GROUP_M=8,
-        SPLIT_STORE=False,
-        programs_per_sm=None,
+        SPLIT_K=1,
+        **_NOT_PERSISTENT,
         num_warps=4,
         num_stages=2 if device.arch.vendor == "amd" else 3,
         **no_cap(device),
-    )
-
-
-def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
-    m, n, k = problem.shape
-    block_m, block_n, block_k = blocks(config)
-    item = problem.item_bytes
-    tiles, programs = grid(problem, config, device)
-    persistent = config["variant"] == "persistent"
-    # Masked rows and columns are never fetched.
-    rows, cols = min(block_m, m), min(block_n, n)
-    outputs = block_m * block_n
-    *loads, stores = _widths(problem)
-    epilogue_ops = 2 + _ACTIVATION_OPS[str(problem.options["activation"])]
-    return Footprint(
-        num_warps=config.count("num_warps"),
-        programs=programs,
-        tiles=tiles,
-        steps=cdiv(k, block_k),
-        stages=config.count("num_stages"),
-        tile_elements=max(outputs, block_m * block_k, block_k * block_n),
-        dram_bytes=work(problem).dram_bytes,
-        step_load_bytes=(rows + cols) * min(block_k, k) * item,
-        tile_store_bytes=rows * cols * item,
-        load_width_bytes=min(loads),
-        store_width_bytes=stores,
-        raster=Raster(
-            rows=cdiv(m, block_m),
-            cols=cdiv(n, block_n),
-            group_rows=config.count("GROUP_M"),
-            row_panel_bytes=rows * k * item,
-            col_panel_bytes=cols * k * item,
-        ),
-        dot=Dot(
-            m=block_m,
-            n=block_n,
-            k=block_k,
-            unit=unit(problem, device),
-            item_bytes=item,
-            tma=persistent,
-        ),
-        tile_vector_ops=outputs * epilogue_ops,
-        step_buffer_bytes=(block_m + block_n) * block_k * item,
-        store_buffer_bytes=outputs * item // (2 if config["SPLIT_STORE"] else 1) * persistent,
-        **cap_settings(config),
     )

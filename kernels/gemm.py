@@ -1,12 +1,13 @@
 """GEMM: C = activation(A @ B + bias), for A of M x K and B of K x N, accumulated in fp32.
 
 It does 2MNK flops on MK + KN + MN elements. `layout` says whether A and B are stored as they
-are (n) or transposed (t); `nn.Linear` is `nt`. The programs are in _gemm_programs.py, and the
-search space and footprint in _gemm_space.py.
+are (n) or transposed (t); `nn.Linear` is `nt`. The _gemm_* modules hold the Triton programs,
+their epilogue, a config's tiling and footprint, and the search space.
 """
 
 from typing import TYPE_CHECKING, Any
 
+from tunekit.core.arithmetic import cdiv
 from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.kernel import Kernel, Option
@@ -14,7 +15,10 @@ from tunekit.core.launch import Descriptor, Launch, Operand, Varying
 from tunekit.core.problem import MAX_EXTENT, Problem
 from tunekit.core.space import FLAG, Count, OneOf
 from tunekit.kernels import _gemm_space
+from tunekit.kernels._gemm_epilogue import gemm_add_parts
 from tunekit.kernels._gemm_programs import gemm_persistent, gemm_tiled
+from tunekit.kernels._gemm_tiling import PARTS_BLOCK, Tiling, footprint, transposed, unit, work
+from tunekit.kernels._overlap import overlaps
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,42 +50,76 @@ def launches(
     c: Operand,
     bias: Operand | None = None,
 ) -> list[Launch]:
-    m, n, k = problem.shape
-    block_m, block_n, block_k = _gemm_space.blocks(config)
-    tiles, programs = _gemm_space.grid(problem, config, device)
-    a_transposed, b_transposed = _gemm_space.transposed(problem)
-    common: dict[str, Any] = {
+    """C is dense. An A or B with one matrix is shared by the whole batch."""
+    m, n, _ = problem.shape
+    tiling = Tiling.of(problem, config, device)
+    epilogue: dict[str, Any] = {
         "bias": bias,
-        # Loads run along M only in a transposed A; elsewhere one binary serves every M.
-        "M": m if a_transposed else Varying(m),
+        "c": c,
         "N": n,
-        "K": k,
-        "BATCHED": problem.options.count("batch") > 1,
-        "PRECISION": "tf32" if _gemm_space.unit(problem, device) == "tf32" else "ieee",
         "ACTIVATION": problem.options["activation"],
+        "FAST": problem.item_bytes == 2 and device.arch.sm >= 75,
+        "OVERLAP": overlaps(device),
     }
-    if config["variant"] == "persistent":
-        launch = Launch.of(
-            gemm_persistent,
-            programs,
-            config,
-            a=_descriptor(a, block_m, block_k, a_transposed),
-            b=_descriptor(b, block_k, block_n, b_transposed),
-            c=_descriptor(c, block_m, block_n // 2 if config["SPLIT_STORE"] else block_n, False),
-            tiles=Varying(tiles),
-            A_TRANSPOSED=a_transposed,
-            B_TRANSPOSED=b_transposed,
-            **common,
-        )
-        return [launch]
+    parts = tiling.parts(problem)
+    # Under split-K the main launch leaves plain fp32 sums, and a second one finishes them.
+    arguments = epilogue | ({"bias": None, "c": parts, "ACTIVATION": "none"} if parts else {})
+    arguments |= {
+        # Loads run along M only in a transposed A; elsewhere one binary serves every M.
+        "M": m if transposed(problem)[0] else Varying(m),
+        "batches": Varying(c.shape[0]) if c.shape[0] > 1 else 1,
+        "steps": Varying(tiling.steps),
+        "LAYERED": tiling.layers > 1,
+        "PRECISION": "tf32" if unit(problem, device) == "tf32" else "ieee",
+    }
+    build = _persistent if config["variant"] == "persistent" else _tiled
+    plan = [build(problem, config, tiling, a, b, arguments)]
+    if parts:
+        knobs = Config(BLOCK=PARTS_BLOCK, num_warps=4)
+        epilogue |= {"parts": parts, "splits": Varying(tiling.splits), "size": c.span}
+        plan.append(Launch.of(gemm_add_parts, cdiv(c.span, PARTS_BLOCK), knobs, **epilogue).minor())
+    return plan
 
+
+def _tiled(
+    problem: Problem, config: Config, tiling: Tiling, a: Operand, b: Operand, rest: dict[str, Any]
+) -> Launch:
+    k = problem.shape[2]
     strides = {
-        f"{operand.name}_{axis}_stride": stride if axis != "batch" or common["BATCHED"] else 0
-        for operand, axes in ((a, "mk"), (b, "kn"), (c, "mn"))
+        f"{operand.name}_{axis}_stride": stride if axis != "batch" or operand.shape[0] > 1 else 0
+        for operand, axes in ((a, "mk"), (b, "kn"))
         for axis, stride in zip(("batch", *axes), operand.strides, strict=True)
     }
-    common |= {"a": a, "b": b, "c": c, "WHOLE_K": k % block_k == 0, **strides}
-    return [Launch.of(gemm_tiled, programs, config, **common)]
+    whole = k == tiling.splits * tiling.steps * tiling.depth
+    # In a weight's gradient no load runs along K, which counts the tokens and so keeps changing.
+    depth = Varying(k) if problem.options["layout"] == "tn" else k
+    return Launch.of(
+        gemm_tiled, tiling.programs, config, a=a, b=b, K=depth, WHOLE_K=whole, **strides, **rest
+    )
+
+
+def _persistent(
+    problem: Problem, config: Config, tiling: Tiling, a: Operand, b: Operand, rest: dict[str, Any]
+) -> Launch:
+    a_transposed, b_transposed = transposed(problem)
+    c, extra = rest["c"], config.count("EXTRA_N")
+    c_tma = tiling.store_bytes(problem) == 16
+    return Launch.of(
+        gemm_persistent,
+        tiling.programs,
+        config,
+        **rest | {"c": _descriptor(c, tiling.height, tiling.store_width, False) if c_tma else c},
+        a=_descriptor(a, tiling.height, tiling.depth, a_transposed),
+        b=_descriptor(b, tiling.depth, tiling.width - extra, b_transposed),
+        b_extra=_descriptor(b, tiling.depth, extra, b_transposed) if extra else None,
+        tiles=Varying(tiling.tiles),
+        STORE_N=tiling.store_width,
+        A_BATCHED=a.shape[0] > 1,
+        B_BATCHED=b.shape[0] > 1,
+        A_TRANSPOSED=a_transposed,
+        B_TRANSPOSED=b_transposed,
+        C_TMA=c_tma,
+    )
 
 
 def _descriptor(operand: Operand, rows: int, cols: int, transposed: bool) -> Descriptor:
@@ -99,7 +137,7 @@ def operands(problem: Problem) -> list[Operand]:
             return Operand.dense(name, (batch, cols, rows), problem.dtype).transposed()
         return Operand.dense(name, (batch, rows, cols), problem.dtype)
 
-    a_transposed, b_transposed = _gemm_space.transposed(problem)
+    a_transposed, b_transposed = transposed(problem)
     return [
         matrix("a", m, k, a_transposed),
         matrix("b", k, n, b_transposed),
@@ -131,10 +169,10 @@ KERNEL = Kernel(
     knobs=_gemm_space.KNOBS,
     operands=operands,
     reference=reference,
-    work=_gemm_space.work,
+    work=work,
     launches=launches,
     space=_gemm_space.space,
     default=_gemm_space.default,
-    footprint=_gemm_space.footprint,
+    footprint=footprint,
     unsupported=_gemm_space.unsupported,
 )

@@ -12,10 +12,20 @@ import triton.language as tl
 
 from tunekit.core.config import Config
 from tunekit.core.device import Device
-from tunekit.core.kernel import Kernel
-from tunekit.core.launch import Launch, Operand
+from tunekit.core.launch import Launch, Operand, Varying
 from tunekit.core.problem import Problem, Work
 from tunekit.kernels import _rows
+from tunekit.kernels._overlap import await_inputs
+from tunekit.kernels._row_tiles import (
+    load,
+    load_pairs,
+    locate,
+    pieces,
+    row_sum,
+    save_pair,
+    store,
+    within,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,19 +42,29 @@ def reference(
 
 
 @triton.jit
-def _moments(values: tl.tensor, inside: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Each row's mean, and its sum of squares around that mean. Padding enters neither."""
-    mean = tl.sum(tl.where(inside, values, 0.0), 1, keep_dims=True) / count
-    centered = tl.where(inside, values - mean, 0.0)
-    return mean, tl.sum(centered * centered, 1, keep_dims=True)
+def _moments(held: tl.tensor, count: tl.tensor, tile: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """The mean of each row of some (columns, values), and its sum of squares around that mean."""
+    # Padding must enter neither.
+    mean = row_sum([tl.where(within(h[0], tile, VECTOR), h[1], 0.0) for h in held]) / count
+    centered = [tl.where(within(h[0], tile, VECTOR), h[1] - mean, 0.0) for h in held]
+    return mean, row_sum([gap * gap for gap in centered])
 
 
 @triton.jit
 def _affine(
-    normal: tl.tensor, weight: tl.tensor, bias: tl.tensor, at: tl.tensor, cols: tl.tensor
+    normal: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    at: tl.tensor,
+    tile: tl.tensor,
+    VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    normal *= tl.load(weight + at, at < cols).to(tl.float32)
-    return normal + tl.load(bias + at, at < cols).to(tl.float32)
+    col, inside = at - tile[1], within(at, tile, VECTOR)
+    if weight is not None:
+        normal *= tl.load(weight + col, inside).to(tl.float32)
+    if bias is not None:
+        normal += tl.load(bias + col, inside).to(tl.float32)
+    return normal
 
 
 @triton.jit
@@ -53,55 +73,99 @@ def layernorm(
     weight: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
+    stats: tl.tensor,
+    partials: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     x_stride: tl.tensor,
     y_stride: tl.tensor,
     eps: tl.tensor,
+    stats_rows: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    ONE_PASS: tl.constexpr,
+    EXTRA_N: tl.constexpr,
+    PHASE: tl.constexpr,
+    PARTS: tl.constexpr,
+    VECTOR: tl.constexpr,
     STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    col = tl.arange(0, BLOCK_N)[None, :]
-    x += row * x_stride
-    y += row * y_stride
-    first = tl.load(x, row < rows).to(tl.float32)
+    row, lead, chunk, chunks = locate(cols, x_stride, BLOCK_M, BLOCK_N, VECTOR, PHASE)
+    tile, col = (row, lead, rows, cols), tl.arange(0, BLOCK_N)[None, :]
+    await_inputs(OVERLAP)
+    first = tl.load(x + row * x_stride, row < rows).to(tl.float32)
 
-    if ONE_PASS:
-        inside = (row < rows) & (col < cols)
-        values = tl.load(x + col, inside).to(tl.float32) - first
-        mean, squares = _moments(values, inside, cols)
-        normal = (values - mean) * tl.rsqrt(squares / cols + eps)
-        tl.store(y + col, _affine(normal, weight, bias, col, cols), inside)
-    else:
-        chunks = tl.cdiv(cols, BLOCK_N)
+    if PHASE == "loop":
         mean = tl.zeros((BLOCK_M, 1), tl.float32)
         squares = tl.zeros((BLOCK_M, 1), tl.float32)
-        for chunk in tl.range(chunks, num_stages=STAGES):
-            seen = chunk * BLOCK_N
-            inside = (row < rows) & (seen + col < cols)
-            values = tl.load(x + seen + col, inside, eviction_policy="evict_last")
-            count = tl.minimum(cols - seen, BLOCK_N)
-            chunk_mean, chunk_squares = _moments(values.to(tl.float32) - first, inside, count)
+        for step in tl.range(chunks, num_stages=STAGES):
+            at = step * BLOCK_N + col
+            values = load(x, x_stride, at, tile, VECTOR, "evict_last") - first
+            seen = tl.maximum(step * BLOCK_N - lead, 0)
+            count = tl.minimum((step + 1) * BLOCK_N - lead, cols) - seen
+            new_mean, new_squares = _moments(((at, values),), count, tile, VECTOR)
             # Chan's merge of two sets' moments, which subtracts no large numbers.
-            gap = chunk_mean - mean
-            share = count / (seen + count)
+            gap, share = new_mean - mean, count / (seen + count)
             mean += gap * share
-            squares += chunk_squares + gap * gap * (seen * share)
+            squares += new_squares + gap * gap * (seen * share)
+        rstd = tl.rsqrt(squares / cols + eps)
+        for step in tl.range(chunks, num_stages=STAGES):
+            at = (chunks - 1 - step) * BLOCK_N + col
+            values = load(x, x_stride, at, tile, VECTOR, "evict_first") - first
+            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR)
+            store(y, y_stride, at, result, tile, VECTOR, "evict_first")
+    else:
+        ats = pieces(chunk, cols, BLOCK_N, EXTRA_N)
+        held = [(at, load(x, x_stride, at, tile, VECTOR, "") - first) for at in ats]
+        if PHASE == "finish":
+            means, parts = load_pairs(partials, row, rows, chunks, PARTS, 0.0)
+            starts = tl.minimum(tl.arange(0, PARTS)[None, :], chunks) * BLOCK_N
+            counts = tl.minimum(tl.maximum(cols - starts, 0), BLOCK_N)
+            mean = tl.sum(means * counts, 1, keep_dims=True) / cols
+            squares = tl.sum(parts + (means - mean) * (means - mean) * counts, 1, keep_dims=True)
+        elif PHASE == "summarize":
+            count = tl.minimum(cols - chunk * BLOCK_N, BLOCK_N)
+            mean, squares = _moments(held, count, tile, VECTOR)
+            save_pair(partials, mean, squares, row, chunk, rows, chunks)
+        else:
+            mean, squares = _moments(held, cols, tile, VECTOR)
+        rstd = tl.rsqrt(squares / cols + eps)
+        for i in tl.static_range(0 if PHASE == "summarize" else len(held)):
+            at, values = held[i]
+            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR)
+            store(y, y_stride, at, result, tile, VECTOR, "")
 
-        scale = tl.rsqrt(squares / cols + eps)
-        for chunk in tl.range(chunks, num_stages=STAGES):
-            at = (chunks - 1 - chunk) * BLOCK_N + col
-            inside = (row < rows) & (at < cols)
-            values = tl.load(x + at, inside, eviction_policy="evict_first").to(tl.float32)
-            result = _affine((values - first - mean) * scale, weight, bias, at, cols)
-            tl.store(y + at, result, inside, eviction_policy="evict_first")
+    # Inference asks for no rows of these, and so shares its binary with training.
+    if PHASE != "summarize":  # noqa: SIM102 (the first is decided when compiling)
+        if (stats_rows > 0) & (chunk == 0):
+            tl.store(stats + row, first + mean, row < rows)
+            tl.store(stats + rows + row, rstd, row < rows)
 
 
-def launches(problem: Problem, config: Config, device: Device, **operands: Operand) -> list[Launch]:
-    return [_rows.launch(layernorm, config, eps=EPS, **operands)]
+def launches(
+    problem: Problem,
+    config: Config,
+    device: Device,
+    x: Operand,
+    y: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    stats: Operand | None = None,
+    eps: float = EPS,
+) -> list[Launch]:
+    """`stats`, if given, receives every row's mean and then every row's 1 / deviation."""
+    return _rows.launches(
+        layernorm,
+        config,
+        device,
+        {"x": x, "y": y},
+        weight=weight,
+        bias=bias,
+        # Never written, so any pointer will do.
+        stats=stats or Operand.dense(y.name, (1,), "float32", "output"),
+        stats_rows=Varying(x.shape[0] if stats else 0),
+        eps=eps,
+    )
 
 
 def operands(problem: Problem) -> list[Operand]:
@@ -118,18 +182,12 @@ def work(problem: Problem) -> Work:
     return Work(8 * rows * cols, 2 * (rows + 1) * cols * problem.item_bytes, "fp32")
 
 
-KERNEL = Kernel(
+KERNEL = _rows.kernel(
+    _rows.RowCost(vector_ops=14, shared_vectors=2),
     name="layernorm",
-    axes=_rows.AXES,
-    default_shape=_rows.DEFAULT_SHAPE,
-    suite=_rows.SUITE,
-    knobs=_rows.KNOBS,
     operands=operands,
     reference=reference,
-    limit=_rows.copy,
+    limits={"copy": _rows.copy},
     work=work,
     launches=launches,
-    space=_rows.space,
-    default=_rows.default,
-    footprint=_rows.RowCost(vector_ops=14, shared_vectors=2).footprint,
 )

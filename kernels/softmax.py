@@ -10,10 +10,21 @@ import triton.language as tl
 
 from tunekit.core.config import Config
 from tunekit.core.device import Device
-from tunekit.core.kernel import Kernel
 from tunekit.core.launch import Launch, Operand
 from tunekit.core.problem import Problem, Work
 from tunekit.kernels import _rows
+from tunekit.kernels._overlap import await_inputs
+from tunekit.kernels._row_tiles import (
+    load,
+    load_pairs,
+    locate,
+    pieces,
+    row_max,
+    row_sum,
+    save_pair,
+    store,
+    within,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,53 +35,78 @@ def reference(problem: Problem, x: "Tensor") -> dict[str, "Tensor"]:
 
 
 @triton.jit
+def _weigh(logs: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(logs - peak). exp2 is one instruction, where exp adds three to keep subnormals."""
+    # While a row has shown only -inf, subtracting its peak would give NaN.
+    return tl.exp2((logs - tl.where(peak == -float("inf"), 0.0, peak)) * 1.4426950408889634)
+
+
+@triton.jit
+def _load_logs(
+    x: tl.tensor,
+    stride: tl.tensor,
+    at: tl.tensor,
+    tile: tl.tensor,
+    VECTOR: tl.constexpr,
+    POLICY: tl.constexpr,
+) -> tl.tensor:
+    logs = load(x, stride, at, tile, VECTOR, POLICY)
+    return tl.where(within(at, tile, VECTOR), logs, -float("inf"))
+
+
+@triton.jit
 def softmax(
     x: tl.tensor,
     y: tl.tensor,
+    partials: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     x_stride: tl.tensor,
     y_stride: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    ONE_PASS: tl.constexpr,
+    EXTRA_N: tl.constexpr,
+    PHASE: tl.constexpr,
+    PARTS: tl.constexpr,
+    VECTOR: tl.constexpr,
     STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    col = tl.arange(0, BLOCK_N)[None, :]
-    x += row * x_stride
-    y += row * y_stride
+    row, lead, chunk, chunks = locate(cols, x_stride, BLOCK_M, BLOCK_N, VECTOR, PHASE)
+    tile, col = (row, lead, rows, cols), tl.arange(0, BLOCK_N)[None, :]
+    await_inputs(OVERLAP)
 
-    if ONE_PASS:
-        inside = (row < rows) & (col < cols)
-        values = tl.load(x + col, inside, -float("inf")).to(tl.float32)
-        weights = tl.exp(values - tl.max(values, 1, keep_dims=True))
-        tl.store(y + col, weights * (1 / tl.sum(weights, 1, keep_dims=True)), inside)
-    else:
-        chunks = tl.cdiv(cols, BLOCK_N)
+    if PHASE == "loop":
         peak = tl.full((BLOCK_M, 1), -float("inf"), tl.float32)
         total = tl.zeros((BLOCK_M, 1), tl.float32)
-        for chunk in tl.range(chunks, num_stages=STAGES):
-            at = chunk * BLOCK_N + col
-            inside = (row < rows) & (at < cols)
-            values = tl.load(x + at, inside, eviction_policy="evict_last")
-            values = tl.where(inside, values.to(tl.float32), -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(values, 1, keep_dims=True))
-            # While a row has shown only -inf, subtracting its peak would give NaN.
-            shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-            total = total * tl.exp(peak - shift) + tl.sum(tl.exp(values - shift), 1, keep_dims=True)
+        for step in tl.range(chunks, num_stages=STAGES):
+            logs = _load_logs(x, x_stride, step * BLOCK_N + col, tile, VECTOR, "evict_last")
+            new_peak = tl.maximum(peak, row_max((logs,)))
+            total = total * _weigh(peak, new_peak) + row_sum((_weigh(logs, new_peak),))
             peak = new_peak
-
-        scale = 1 / total
-        for chunk in tl.range(chunks, num_stages=STAGES):
-            at = (chunks - 1 - chunk) * BLOCK_N + col
-            inside = (row < rows) & (at < cols)
-            values = tl.load(x + at, inside, eviction_policy="evict_first").to(tl.float32)
-            tl.store(y + at, tl.exp(values - peak) * scale, inside, eviction_policy="evict_first")
+        for step in tl.range(chunks, num_stages=STAGES):
+            at = (chunks - 1 - step) * BLOCK_N + col
+            weights = _weigh(load(x, x_stride, at, tile, VECTOR, "evict_first"), peak)
+            store(y, y_stride, at, weights * (1 / total), tile, VECTOR, "evict_first")
+    else:
+        ats = pieces(chunk, cols, BLOCK_N, EXTRA_N)
+        held = [_load_logs(x, x_stride, at, tile, VECTOR, "") for at in ats]
+        if PHASE == "finish":
+            peaks, totals = load_pairs(partials, row, rows, chunks, PARTS, -float("inf"))
+            peak = row_max((peaks,))
+            total = row_sum((totals * _weigh(peaks, peak),))
+        else:
+            peak = row_max(held)
+            total = row_sum([_weigh(logs, peak) for logs in held])
+        if PHASE == "summarize":
+            save_pair(partials, peak, total, row, chunk, rows, chunks)
+        else:
+            for i in tl.static_range(len(ats)):
+                store(y, y_stride, ats[i], _weigh(held[i], peak) * (1 / total), tile, VECTOR, "")
 
 
 def launches(problem: Problem, config: Config, device: Device, **operands: Operand) -> list[Launch]:
-    return [_rows.launch(softmax, config, **operands)]
+    return _rows.launches(softmax, config, device, operands)
 
 
 def operands(problem: Problem) -> list[Operand]:
@@ -85,18 +121,12 @@ def work(problem: Problem) -> Work:
     return Work(5 * rows * cols, 2 * rows * cols * problem.item_bytes, "fp32")
 
 
-KERNEL = Kernel(
+KERNEL = _rows.kernel(
+    _rows.RowCost(vector_ops=12),
     name="softmax",
-    axes=_rows.AXES,
-    default_shape=_rows.DEFAULT_SHAPE,
-    suite=_rows.SUITE,
-    knobs=_rows.KNOBS,
     operands=operands,
     reference=reference,
-    limit=_rows.copy,
+    limits={"copy": _rows.copy},
     work=work,
     launches=launches,
-    space=_rows.space,
-    default=_rows.default,
-    footprint=_rows.RowCost(vector_ops=12).footprint,
 )

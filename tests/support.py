@@ -11,6 +11,8 @@ import torch
 
 from tunekit import registry
 from tunekit.core.kernel import Task
+from tunekit.core.launch import scratch
+from tunekit.evaluate.case import SampleCase
 from tunekit.model import catalog
 
 ROOT = Path(__file__).parents[1]
@@ -31,7 +33,7 @@ def local_device():
     """The GPU that kernels run on; the interpreter plays an H100."""
     from tunekit.evaluate.worker import properties
 
-    return catalog.describe(properties(0)) if DEVICE == "cuda" else catalog.find("h100-sxm")
+    return catalog.describe(properties(0)) if DEVICE == "cuda" else catalog.interpreter()
 
 
 def sample(task, seed=0):
@@ -43,6 +45,7 @@ def sample(task, seed=0):
         flat = flat.fill_(torch.nan) if operand.role == "output" else flat
         flat = flat.to(DEVICE, getattr(torch, operand.dtype))
         tensors[operand.name] = flat.as_strided(operand.shape, operand.strides)
+    SampleCase.of(task).prepare(tensors)
     return tensors
 
 
@@ -50,10 +53,12 @@ def launch(task, config, tensors):
     """Run a config as the tuner would on a GPU, or else through the interpreter."""
     from tunekit import compat
     from tunekit.core.binary import specialize
-    from tunekit.evaluate.binding import bind
+    from tunekit.evaluate.binding import allocate, bind
 
     for step in task.launches(config):
         function = step.function
+        for operand in scratch(step.arguments.values()):
+            tensors.setdefault(operand.name, allocate(operand, DEVICE).fill_(torch.nan))
         if DEVICE == "cuda":
             compiled = compat.compile_source(specialize(step), task.device.arch)
             function = compat.load_binary(compat.to_binary(compiled))

@@ -14,6 +14,8 @@ from tunekit.model.assess import assess
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
+ROW_KERNELS = ["softmax", "layernorm", "softmax_backward", "layernorm_backward"]
+
 
 def check(task, config):
     tensors, case = sample(task), SampleCase.of(task)
@@ -27,7 +29,7 @@ def draw_config(data, task):
     return data.draw(st.sampled_from([c for c in configs if not assess(task, c).objection]))
 
 
-@pytest.mark.parametrize("kernel", ["softmax", "layernorm"])
+@pytest.mark.parametrize("kernel", ROW_KERNELS)
 @settings(max_examples=25)
 @given(
     st.integers(1, 19),
@@ -70,6 +72,50 @@ def test_persistent_gemm_with_ragged_edges(layout, split):
     check(task, task.default().replace(variant="persistent", programs_per_sm=1, **knobs))
 
 
+@pytest.mark.parametrize("kernel", ROW_KERNELS[:3])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "knobs"),
+    [
+        ((24, 577), {"REALIGN": True, "BLOCK_M": 2}),
+        ((8, 3), {"REALIGN": True, "BLOCK_N": 16}),
+        ((8, 1023), {"REALIGN": True, "BLOCK_N": 256, "num_stages": 2}),
+        ((3, 577), {"REALIGN": True}),
+        ((8, 577), {"REALIGN": True, "BLOCK_N": 512, "EXTRA_N": 128}),
+        ((5, 768), {"BLOCK_M": 2, "BLOCK_N": 512, "EXTRA_N": 256}),
+        ((3, 5000), {"SPLIT": True, "BLOCK_N": 1024}),
+    ],
+)
+def test_realigned_and_split_rows(kernel, dtype, shape, knobs):
+    task = make_task(kernel, shape, dtype, local_device())
+    check(task, task.default().replace(**knobs))
+
+
+def test_layernorm_backward_in_chunks_and_turns():
+    task = make_task("layernorm_backward", (70, 300), "fp32", local_device())
+    config = task.default().replace(BLOCK_N=32, BLOCK_M=2, num_stages=2)
+    assert task.footprint(config).steps > 1
+    check(task, config)
+
+
+@pytest.mark.parametrize("n", [104, 101])
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"SPLIT_K": 3},
+        {"SPLIT_K": 7, "variant": "persistent", "programs_per_sm": 1, "SPLIT_STORE": True},
+        {"EXTRA_N": 32, "variant": "persistent", "programs_per_sm": 1},
+    ],
+)
+def test_split_k_wide_tiles_and_odd_outputs(n, knobs):
+    options = {"batch": 2, "bias": True, "activation": "silu"}
+    task = make_task("gemm", (70, n, 264), "fp16", local_device(), **options)
+    config = task.default().replace(BLOCK_M=64, BLOCK_N=64, **knobs)
+    if reason := task.kernel.unsupported(task.problem, config, task.device):
+        pytest.skip(reason)
+    check(task, config)
+
+
 def test_a_persistent_program_takes_several_tiles():
     task = make_task("gemm", (272, 272, 16), "fp16", local_device())
     if not task.device.arch.tma:
@@ -79,15 +125,15 @@ def test_a_persistent_program_takes_several_tiles():
     check(task, config)
 
 
-@pytest.mark.parametrize("kernel", ["softmax", "layernorm"])
+@pytest.mark.parametrize("kernel", ROW_KERNELS)
 @pytest.mark.parametrize("cols", [1, 70001])
 def test_extreme_widths(kernel, cols):
     task = make_task(kernel, (2, cols), "fp32", local_device())
     check(task, task.default())
 
 
-@pytest.mark.parametrize("block_n", [1024, 8192])
-def test_softmax_has_nan_just_where_torch_does(block_n):
+@pytest.mark.parametrize(("block_n", "split"), [(1024, False), (1024, True), (8192, False)])
+def test_softmax_has_nan_just_where_torch_does(block_n, split):
     task = make_task("softmax", (5, 6000), "fp32", local_device())
     tensors = sample(task)
     x = tensors["x"]
@@ -95,17 +141,17 @@ def test_softmax_has_nan_just_where_torch_does(block_n):
     x[2, 5500], x[3, 10] = math.nan, math.inf
     x[4] *= 1e4
     tensors["y"].zero_()
-    launch(task, task.default().replace(BLOCK_N=block_n), tensors)
+    launch(task, task.default().replace(BLOCK_N=block_n, SPLIT=split), tensors)
     torch.testing.assert_close(tensors["y"], x.softmax(-1), equal_nan=True)
 
 
-@pytest.mark.parametrize("block_n", [128, 512])
-def test_layernorm_with_a_large_offset_and_a_constant_row(block_n):
+@pytest.mark.parametrize(("block_n", "split"), [(128, False), (128, True), (512, False)])
+def test_layernorm_with_a_large_offset_and_a_constant_row(block_n, split):
     task = make_task("layernorm", (2, 300), "fp32", local_device())
     tensors = sample(task)
     tensors["x"][0] += 1000
     tensors["x"][1] = 1000.1
-    launch(task, task.default().replace(BLOCK_N=block_n), tensors)
+    launch(task, task.default().replace(BLOCK_N=block_n, SPLIT=split), tensors)
     truth = SampleCase.of(task).expected(tensors)["y"]
     torch.testing.assert_close(tensors["y"].double(), truth, atol=1e-5, rtol=1e-5)
 

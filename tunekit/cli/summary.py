@@ -9,7 +9,12 @@ from tunekit.core.problem import SHORT_DTYPES, Problem
 from tunekit.core.trial import Resources, tally
 from tunekit.store.study import Best, Study
 
-_RIVALS = {"torch": "torch", "default": "the untuned default", "copy": "a plain copy"}
+_RIVALS = {
+    "torch": "torch",
+    "default": "the untuned default",
+    "copy": "a plain copy",
+    "add": "x + y",
+}
 
 
 def duration(time_us: float) -> str:

@@ -29,6 +29,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
     async_copy: bool = True
     tma: bool = False
 
+    @property
+    def sm(self) -> int:
+        """NVIDIA's compute capability times ten; 0 for anything that cannot run PTX."""
+        return int(self.name[3:]) if self.name.startswith("sm_") else 0
+
 
 class Device(Struct, frozen=True, kw_only=True):
     name: str

@@ -15,6 +15,8 @@ class Dot(Struct, frozen=True, kw_only=True):
     item_bytes: int
     # Operands arrive through tensor descriptors, not through pointers.
     tma: bool = False
+    # It may be made of several dots side by side, each of which reads the left operand.
+    pieces: int = 1
 
 
 class Raster(Struct, frozen=True, kw_only=True):
@@ -63,3 +65,6 @@ class Footprint(Struct, frozen=True, kw_only=True):
     store_buffer_bytes: int = 0
     maxnreg: int | None = None
     waves_per_eu: int = 0
+
+    # The config's other launches, if it has any.
+    minor: tuple["Footprint", ...] = ()

@@ -49,8 +49,10 @@ class Kernel:
     # (problem, **inputs) -> outputs by name, in torch. In a wider dtype it is the truth;
     # in the problem's own it is the baseline to beat.
     reference: Callable[..., Mapping[str, Any]]
-    # (**operands) -> None: a torch call that moves the same bytes and computes nothing.
-    limit: Callable[..., object] | None = None
+    # (**inputs) -> None: turns random inputs into ones that a forward pass could have saved.
+    prepare: Callable[..., None] | None = None
+    # (**operands) -> None, by name: torch calls that move the same bytes and compute nothing.
+    limits: Mapping[str, Callable[..., object]] = field(default_factory=dict)
     work: Callable[[Problem], Work]
     # (problem, config, device, **operands) -> the launches that compute the outputs.
     launches: Callable[..., Sequence[Launch]]

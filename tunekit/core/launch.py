@@ -1,7 +1,7 @@
 """Kernel launches as data, so that they can be compiled with no tensor and no GPU."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -12,6 +12,10 @@ from tunekit.core.problem import ITEM_BYTES
 # Knobs that Triton's compiler reads; every other knob belongs to the kernel.
 _COMPILER_KNOBS = ("num_warps", "num_stages", "maxnreg", "waves_per_eu")
 
+# Scratch memory carries results from one launch to the next, and is supplied by the launcher.
+Role = Literal["input", "output", "scratch"]
+MAX_SCRATCH_BYTES = 64 * 2**20
+
 
 class Operand(Struct, frozen=True):
     """Stands for a tensor, which is supplied under `name` at launch."""
@@ -20,7 +24,7 @@ class Operand(Struct, frozen=True):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
-    role: Literal["input", "output"] = "input"
+    role: Role = "input"
     # The largest power of two, up to 16, that divides its address.
     align_bytes: int = 16
 
@@ -30,7 +34,7 @@ class Operand(Struct, frozen=True):
         name: str,
         shape: Sequence[int],
         dtype: str,
-        role: Literal["input", "output"] = "input",
+        role: Role = "input",
     ) -> "Operand":
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(name, tuple(shape), strides, dtype, role)
@@ -69,6 +73,8 @@ class Launch(Struct, frozen=True):
     grid: tuple[int, int, int]
     arguments: Mapping[str, Any]
     options: Config
+    # A config's resources are those of its main launch.
+    main: bool = True
 
     @classmethod
     def of(cls, function: Any, programs: int, config: Config, /, **arguments: Any) -> "Launch":
@@ -76,4 +82,17 @@ class Launch(Struct, frozen=True):
         given = {**config, **arguments}
         ordered = {name: given[name] for name in function.arg_names}
         options = Config({k: config[k] for k in _COMPILER_KNOBS if config.get(k) is not None})
+        if ordered.get("OVERLAP"):
+            options = options.replace(launch_pdl=True)
         return cls(function, (programs, 1, 1), ordered, options)
+
+    def minor(self) -> "Launch":
+        return Launch(self.function, self.grid, self.arguments, self.options, main=False)
+
+
+def scratch(arguments: Iterable[Any]) -> list[Operand]:
+    """The scratch operands among some launches' arguments, each once."""
+    operands = (a.operand if isinstance(a, Descriptor) else a for a in arguments)
+    return list(
+        {o.name: o for o in operands if isinstance(o, Operand) and o.role == "scratch"}.values()
+    )

@@ -3,10 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tunekit.core.launch import Descriptor, Operand, Varying
+
+
+def allocate(operand: Operand, device: torch.device | str) -> Tensor:
+    dtype = getattr(torch, operand.dtype)
+    return torch.empty_strided(operand.shape, operand.strides, dtype=dtype, device=device)
 
 
 def bind(arguments: Iterable[Any], tensors: Mapping[str, Tensor]) -> list[Any]:

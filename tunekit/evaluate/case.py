@@ -1,5 +1,6 @@
 """What the GPU worker is told of a problem: how to get its tensors and its right answer."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -23,6 +24,9 @@ class Case(Protocol):
     @property
     def unit(self) -> Unit: ...
 
+    def prepare(self, tensors: Tensors) -> None:
+        """Turn one set of random inputs into valid ones, in place."""
+
     def expected(self, tensors: Tensors) -> Tensors:
         """The outputs, in higher precision."""
 
@@ -38,13 +42,19 @@ class SampleCase:
     operands: Sequence[Operand]
     unit: Unit
     reference: Callable[..., Tensors]
-    limit: Callable[..., object] | None
+    preparation: Callable[..., None] | None
+    limits: Mapping[str, Callable[..., object]]
 
     @classmethod
     def of(cls, task: Task) -> "SampleCase":
         kernel, problem = task.kernel, task.problem
         unit = kernel.work(problem).unit
-        return cls(problem, kernel.operands(problem), unit, kernel.reference, kernel.limit)
+        operands = kernel.operands(problem)
+        return cls(problem, operands, unit, kernel.reference, kernel.prepare, kernel.limits)
+
+    def prepare(self, tensors: Tensors) -> None:
+        if self.preparation:
+            self.preparation(**self._inputs(tensors))
 
     def expected(self, tensors: Tensors) -> Tensors:
         # fp32 has at least 13 bits more than a 16-bit type, in half of float64's memory.
@@ -56,9 +66,13 @@ class SampleCase:
         rivals: dict[str, Callable[[Tensors], Any]] = {
             "torch": lambda tensors: self.reference(self.problem, **self._inputs(tensors))
         }
-        if limit := self.limit:
-            rivals["copy"] = lambda tensors: limit(**tensors)
+        for name, limit in self.limits.items():
+            rivals[name] = functools.partial(_by_keyword, limit)
         return rivals
 
     def _inputs(self, tensors: Tensors) -> Tensors:
         return {o.name: tensors[o.name] for o in self.operands if o.role == "input"}
+
+
+def _by_keyword(function: Callable[..., object], tensors: Tensors) -> object:
+    return function(**tensors)

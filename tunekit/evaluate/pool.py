@@ -26,7 +26,7 @@ class Build(Struct, frozen=True):
 
     config: Config
     calls: tuple[Call, ...] = ()
-    # That of the first launch, which is the kernel's main one.
+    # That of its main launch.
     usage: Usage | None = None
     status: Status = "ok"
     reason: str | None = None
@@ -80,7 +80,7 @@ class CompilePool:
             if reason := launch_obstacle(usage, arch):
                 return Build(config, (), usage, "launch_error", reason)
             calls.append(Call(binary, launch.grid, tuple(launch.arguments.values())))
-            usages.append(usage)
+            usages += [usage] * launch.main
         return Build(config, tuple(calls), usages[0])
 
     def _compile(self, source: Source, arch: Architecture) -> tuple[Binary, Usage]:

@@ -9,8 +9,9 @@ from tunekit import compat
 from tunekit.core.arithmetic import gibibytes
 from tunekit.core.binary import Call
 from tunekit.core.errors import TunekitError
+from tunekit.core.launch import scratch
 from tunekit.core.trial import Timing
-from tunekit.evaluate.binding import bind
+from tunekit.evaluate.binding import allocate, bind
 from tunekit.evaluate.case import Case
 from tunekit.evaluate.check import Checker
 from tunekit.evaluate.remote import Outcome
@@ -106,10 +107,14 @@ class Worker:
     def _runner(self, calls: Sequence[Call]) -> Callable[[Tensors], None]:
         self.load(calls)
         launchers = [self._kernels[call.binary.digest][call.grid] for call in calls]
+        workspace = {
+            operand.name: allocate(operand, "cuda").fill_(torch.nan)
+            for operand in scratch(argument for call in calls for argument in call.arguments)
+        }
 
         def run(tensors: Tensors) -> None:
             for launcher, call in zip(launchers, calls, strict=True):
-                launcher(*bind(call.arguments, tensors))
+                launcher(*bind(call.arguments, tensors | workspace))
 
         return run
 
@@ -119,6 +124,8 @@ class Stage:
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.sets = sample_sets(case.operands, device)
+        for tensors in self.sets:
+            case.prepare(tensors)
         first, rivals = self.sets[0], case.baselines()
         torch.set_float32_matmul_precision("highest")
         expected = case.expected(first)

@@ -59,6 +59,12 @@ def find(name: str) -> Device:
     return devices()[choose("device", name, devices())]
 
 
+def interpreter() -> Device:
+    """What Triton's interpreter passes for: the default device, less its inline PTX."""
+    device = find(DEFAULT_DEVICE)
+    return replace(device, arch=replace(device.arch, name="interpreter"))
+
+
 def describe(gpu: Properties) -> Device:
     """The catalog's entry for a local GPU, or one built from its properties."""
     for name, device in devices().items():

@@ -4,12 +4,13 @@ import math
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tunekit.core.arithmetic import cdiv
 from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
 from tunekit.model import traffic
-from tunekit.model.resources import TENSOR_COLUMNS, Usage, pipelined
+from tunekit.model.resources import TENSOR_COLUMNS, Usage, estimate, pipelined
 
 Bound = Literal["memory", "compute", "latency", "launch"]
 
@@ -45,7 +46,6 @@ CONSTANTS = Constants()
 
 class Prediction(Struct, frozen=True, kw_only=True):
     time_us: float
-    bound: Bound
     # The time that each limit alone would take, by the same names as `bound`.
     limits_us: dict[Bound, float]
     dram_bytes: float
@@ -54,11 +54,31 @@ class Prediction(Struct, frozen=True, kw_only=True):
     # Programs that share an SM at a time.
     resident: int
 
+    @property
+    def bound(self) -> Bound:
+        return max(self.limits_us, key=self.limits_us.__getitem__)
+
 
 def predict(
     footprint: Footprint, usage: Usage, device: Device, constants: Constants = CONSTANTS
 ) -> Prediction:
-    """The time of one launch, for a config that can launch."""
+    """The time of a config that can launch. `usage` is that of its main launch."""
+    total = _predict_launch(footprint, usage, device, constants)
+    for minor in footprint.minor:
+        extra = _predict_launch(minor, estimate(minor, device.arch), device, constants)
+        limits = {name: us + extra.limits_us[name] for name, us in total.limits_us.items()}
+        total = replace(
+            total,
+            time_us=total.time_us + extra.time_us,
+            limits_us=limits,
+            dram_bytes=total.dram_bytes + extra.dram_bytes,
+        )
+    return total
+
+
+def _predict_launch(
+    footprint: Footprint, usage: Usage, device: Device, constants: Constants
+) -> Prediction:
     sm_programs = cdiv(footprint.programs, device.sms)
     # An estimate may be over the limit where the lower bound is not.
     resident = min(max(usage.fit(device.arch)[0], 1), sm_programs)
@@ -96,7 +116,6 @@ def predict(
     )
     return Prediction(
         time_us=time_us,
-        bound=max(limits, key=limits.__getitem__),
         limits_us=limits,
         dram_bytes=dram_bytes,
         waves=footprint.tiles / (resident * device.sms),
@@ -174,5 +193,5 @@ def _dot_cycles(footprint: Footprint, usage: Usage, device: Device, constants: C
         down = 2 ** round(math.log2(usage.num_warps * dot.m / dot.n) / 2)
         down = min(max(down, 1), usage.num_warps)
         across = usage.num_warps // down
-    read_bytes = (dot.m * across + dot.n * down) * dot.k * dot.item_bytes
+    read_bytes = (dot.m * across * dot.pieces + dot.n * down) * dot.k * dot.item_bytes
     return _blend(constants, arithmetic, read_bytes / constants.shared_bytes_per_cycle)

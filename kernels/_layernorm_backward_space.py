@@ -1,0 +1,139 @@
+"""The knobs of layernorm's backward pass, and what each config asks of the hardware."""
+
+from msgspec.structs import replace
+
+from tunekit.core.arithmetic import cdiv, next_power_of_2, powers_of_2
+from tunekit.core.config import Config
+from tunekit.core.device import Device
+from tunekit.core.footprint import Footprint
+from tunekit.core.kernel import access_bytes
+from tunekit.core.launch import MAX_SCRATCH_BYTES, Operand
+from tunekit.core.problem import Problem
+from tunekit.core.space import Count, Space
+from tunekit.kernels import _rows
+from tunekit.kernels._caps import cap_knob, cap_matters, cap_settings, no_cap
+from tunekit.model.resources import can_pipeline
+
+KNOBS = {**_rows.TILE_KNOBS, "programs_per_sm": Count(1, 32)}
+SUMS_WARPS = 8
+# Registers for each element of a tile: its two column sums, its weight, x and dy.
+_REGISTERS_EACH = 5
+
+
+def grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
+    """The groups of programs that share out the rows, and the chunks of a row."""
+    rows, cols = problem.shape
+    chunks = cdiv(cols, config.count("BLOCK_N"))
+    groups = max(device.sms * config.count("programs_per_sm") // chunks, 1)
+    return min(groups, cdiv(rows, config.count("BLOCK_M"))), chunks
+
+
+def sums(groups: int, cols: int) -> Operand:
+    return Operand.dense("sums", (groups, 2, cols), "float32", "scratch")
+
+
+def sums_tile(cols: int) -> tuple[int, int]:
+    """The last launch's tile: narrow enough to give every SM a program, and as tall as fits."""
+    width = min(max(next_power_of_2(cols) // 128, 8), 1024)
+    return 4096 // width, width
+
+
+def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
+    rows, cols = problem.shape
+    groups, chunks = grid(problem, config, device)
+    if chunks > _rows.MAX_PARTS:
+        return f"a row has at most {_rows.MAX_PARTS} chunks; raise BLOCK_N"
+    scratch = sums(groups, cols).size_bytes + (chunks > 1) * _rows.partials(rows, chunks).size_bytes
+    if scratch > MAX_SCRATCH_BYTES:
+        return f"it would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
+    return None
+
+
+def space(problem: Problem, device: Device) -> Space:
+    rows, cols = problem.shape
+    whole_row = next_power_of_2(cols)
+    lanes = device.arch.lanes
+    staged = can_pipeline(device.arch, access_bytes(problem.item_bytes, cols))
+
+    def allowed(config: Config) -> bool:
+        block_m, block_n = config.count("BLOCK_M"), config.count("BLOCK_N")
+        threads, resident = config.count("num_warps") * lanes, config.count("programs_per_sm")
+        per_thread = block_m * block_n // threads
+        busy = per_thread >= 4 or (threads == lanes and block_m >= min(rows, 64))
+        # All programs must be resident at once, and there must be rows for them.
+        held = resident * threads * (_REGISTERS_EACH * per_thread // 2 + 16)
+        blocks = cdiv(rows, block_m) * cdiv(cols, block_n)
+        wanted = resident == 1 or blocks > device.sms * resident // 2
+        if not (busy and per_thread <= 32 and held <= device.arch.register_file and wanted):
+            return False
+        looped = blocks > device.sms * resident
+        return (
+            (config["num_stages"] == 1 or (staged and looped))
+            and cap_matters(config, 3 * per_thread, device)
+            and unsupported(problem, config, device) is None
+        )
+
+    # Past 8192 columns, the sums and the row no longer fit in registers together.
+    widths = (whole_row,) if whole_row <= 8192 else (2048, 4096, 8192)
+    knobs = {
+        "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 64)),
+        "BLOCK_N": widths,
+        "programs_per_sm": (1, 2, 4, 8),
+        "num_warps": powers_of_2(1, 1024 // lanes),
+        "num_stages": (1, 2, 3, 4),
+    }
+    return Space.product({**knobs, **cap_knob(device)}, allowed)
+
+
+def default(problem: Problem, device: Device) -> Config:
+    """A row at a time, and a program for each SM."""
+    block_n = min(next_power_of_2(problem.shape[1]), 8192)
+    tile = Config(BLOCK_M=1, BLOCK_N=block_n, programs_per_sm=1)
+    return tile.replace(num_warps=8, num_stages=1, **no_cap(device))
+
+
+def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
+    rows, cols = problem.shape
+    item = problem.item_bytes
+    block_m, block_n = config.count("BLOCK_M"), config.count("BLOCK_N")
+    groups, chunks = grid(problem, config, device)
+    elements, steps = block_m * block_n, cdiv(cdiv(rows, block_m), groups)
+    step_bytes = min(block_m, rows) * cols * item // chunks
+    width = access_bytes(item, cols)
+    main = Footprint(
+        num_warps=config.count("num_warps"),
+        programs=groups * chunks,
+        tiles=groups * chunks,
+        steps=steps,
+        stages=config.count("num_stages"),
+        tile_elements=2 * elements,
+        dram_bytes=3 * (rows + 1) * cols * item + 8 * rows,
+        step_load_bytes=2 * step_bytes,
+        tile_store_bytes=steps * step_bytes + 8 * cols // chunks,
+        load_width_bytes=width,
+        store_width_bytes=width,
+        tile_vector_ops=14 * elements * steps,
+        tile_reductions=steps,
+        step_buffer_bytes=2 * elements * item,
+        live_bytes=8 * elements,
+        working_bytes=4 * _REGISTERS_EACH * elements,
+        **cap_settings(config),
+    )
+    height, breadth = sums_tile(cols)
+    programs = 2 * cdiv(cols, breadth)
+    last = Footprint(
+        num_warps=SUMS_WARPS,
+        programs=programs,
+        tiles=programs,
+        steps=cdiv(groups, height),
+        stages=1,
+        tile_elements=height * breadth,
+        dram_bytes=0,
+        step_load_bytes=4 * min(height, groups) * breadth,
+        tile_store_bytes=breadth * item,
+        tile_reductions=1,
+    )
+    if chunks == 1:
+        return replace(main, minor=(last,))
+    first = replace(main, dram_bytes=2 * rows * cols * item, tile_store_bytes=8 * steps)
+    return replace(main, minor=(first, last))

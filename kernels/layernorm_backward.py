@@ -1,0 +1,223 @@
+"""Layernorm's gradients. With n = (x - mean) * rstd and g = dy * weight:
+
+    dx = rstd * (g - mean(g) - n * mean(g * n))     over each row
+    dweight = sum(dy * n),  dbias = sum(dy)         over each column
+
+Programs stay on their SMs and take rows in turn, keeping their column sums in registers; a last
+launch adds those up. There are no atomics, so the result is the same on every run. Where BLOCK_N
+covers a row, x and dy are read once, and the limit is the time of `x + dy`. Where it does not, a
+first launch reads them for the two row means.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import triton
+import triton.language as tl
+
+from tunekit.core.arithmetic import cdiv
+from tunekit.core.config import Config
+from tunekit.core.device import Device
+from tunekit.core.kernel import Kernel
+from tunekit.core.launch import Launch, Operand, Varying
+from tunekit.core.problem import Problem, Work
+from tunekit.kernels import _layernorm_backward_space as _space
+from tunekit.kernels import _rows
+from tunekit.kernels._overlap import await_inputs, overlaps
+from tunekit.kernels._row_tiles import load_pairs, save_pair
+from tunekit.kernels.layernorm import EPS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def reference(
+    problem: Problem, dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor"
+) -> dict[str, "Tensor"]:
+    import torch
+
+    # On the CPU, torch wants them in the input's dtype.
+    mean, rstd = (stats if x.is_cuda else stats.to(x.dtype))[..., None]
+    backward = torch.ops.aten.native_layer_norm_backward
+    # The bias lends only its shape and dtype.
+    dx, dweight, dbias = backward(dy, x, x.shape[-1:], mean, rstd, weight, weight, [True] * 3)
+    return {"dx": dx, "dweight": dweight, "dbias": dbias}
+
+
+def prepare(dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor") -> None:
+    wide = x.float()
+    stats[0], stats[1] = wide.mean(-1), (wide.var(-1, correction=0) + EPS).rsqrt()
+
+
+def add(dy: "Tensor", x: "Tensor", dx: "Tensor", **others: "Tensor") -> None:
+    import torch
+
+    torch.add(dy, x, out=dx)
+
+
+@triton.jit
+def layernorm_backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    stats: tl.tensor,
+    dx: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    dy_stride: tl.tensor,
+    x_stride: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PHASE: tl.constexpr,
+    PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    chunks = 1 if PHASE == "whole" else tl.cdiv(cols, BLOCK_N)
+    group, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
+    col = chunk * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    await_inputs(OVERLAP)
+    scale = 1.0 if weight is None else tl.load(weight + col, col < cols, 0.0).to(tl.float32)
+
+    dweight = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    dbias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    groups = tl.num_programs(0) // chunks
+    for block in tl.range(group, tl.cdiv(rows, BLOCK_M), groups, num_stages=STAGES):
+        row = tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+        inside = (row < rows) & (col < cols)
+        # Padding has a gradient of zero, and so adds nothing to any sum.
+        grad = tl.load(dy + row * dy_stride + col, inside, 0.0).to(tl.float32)
+        values = tl.load(x + row * x_stride + col, inside, 0.0).to(tl.float32)
+        mean = tl.load(stats + row, row < rows, 0.0)
+        rstd = tl.load(stats + rows + row, row < rows, 0.0)
+        normal, scaled = (values - mean) * rstd, grad * scale
+
+        if PHASE == "finish":
+            plain, tilted = load_pairs(partials, row, rows, chunks, PARTS, 0.0)
+        else:
+            plain, tilted = scaled, scaled * normal
+        # Joined, the two sums share their barriers.
+        offset, slope = tl.sum(tl.join(plain, tilted), 1, keep_dims=True).split()
+        if PHASE == "summarize":
+            save_pair(partials, offset, slope, row, chunk, rows, chunks)
+        else:
+            result = (scaled - offset / cols - normal * (slope / cols)) * rstd
+            tl.store(dx + row * cols + col, result, inside)
+            dweight += grad * normal
+            dbias += grad
+
+    if sums is not None:
+        sums += 2 * group.to(tl.int64) * cols + col
+        tl.store(sums, tl.sum(dweight, 0, keep_dims=True), col < cols)
+        tl.store(sums + cols, tl.sum(dbias, 0, keep_dims=True), col < cols)
+
+
+@triton.jit
+def add_sums(
+    sums: tl.tensor,
+    dweight: tl.tensor,
+    dbias: tl.tensor,
+    groups: tl.tensor,
+    cols: tl.tensor,
+    GROUPS: tl.constexpr,
+    COLS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Even programs add up the groups' dweight, and odd ones their dbias."""
+    which = tl.program_id(0) % 2
+    col = tl.program_id(0) // 2 * COLS + tl.arange(0, COLS)
+    await_inputs(OVERLAP)
+    total = tl.zeros((GROUPS, COLS), tl.float32)
+    for start in range(0, groups, GROUPS):
+        group = start + tl.arange(0, GROUPS)[:, None].to(tl.int64)
+        total += tl.load(
+            sums + (2 * group + which) * cols + col, (group < groups) & (col < cols), 0.0
+        )
+    result = tl.sum(total, 0)
+    if dweight is not None:
+        tl.store(dweight + col, result, (col < cols) & (which == 0))
+    if dbias is not None:
+        tl.store(dbias + col, result, (col < cols) & (which == 1))
+
+
+def launches(
+    problem: Problem,
+    config: Config,
+    device: Device,
+    dy: Operand,
+    x: Operand,
+    stats: Operand,
+    dx: Operand,
+    weight: Operand | None = None,
+    dweight: Operand | None = None,
+    dbias: Operand | None = None,
+) -> list[Launch]:
+    rows, cols = problem.shape
+    groups, chunks = _space.grid(problem, config, device)
+    sums = _space.sums(groups, cols) if dweight or dbias else None
+    common: dict[str, Any] = {"cols": cols, "OVERLAP": overlaps(device)}
+
+    def phase(name: str) -> Launch:
+        return Launch.of(
+            layernorm_backward,
+            groups * chunks,
+            config,
+            dy=dy,
+            x=x,
+            weight=weight,
+            stats=stats,
+            dx=dx,
+            partials=_rows.partials(rows, chunks) if chunks > 1 else None,
+            sums=None if name == "summarize" else sums,
+            rows=Varying(rows),
+            dy_stride=dy.strides[0],
+            x_stride=x.strides[0],
+            PHASE=name,
+            PARTS=_rows.parts(chunks, config, device),
+            STAGES=config["num_stages"],
+            **common,
+        )
+
+    plan = [phase("summarize").minor(), phase("finish")] if chunks > 1 else [phase("whole")]
+    if sums:
+        height, width = _space.sums_tile(cols)
+        common |= {"sums": sums, "dweight": dweight, "dbias": dbias, "groups": Varying(groups)}
+        knobs = Config(GROUPS=height, COLS=width, num_warps=_space.SUMS_WARPS)
+        plan.append(Launch.of(add_sums, 2 * cdiv(cols, width), knobs, **common).minor())
+    return plan
+
+
+def operands(problem: Problem) -> list[Operand]:
+    rows, cols = problem.shape
+    return [
+        Operand.dense("dy", problem.shape, problem.dtype),
+        Operand.dense("x", problem.shape, problem.dtype),
+        Operand.dense("weight", (cols,), problem.dtype),
+        Operand.dense("stats", (2, rows), "float32"),
+        Operand.dense("dx", problem.shape, problem.dtype, "output"),
+        Operand.dense("dweight", (cols,), problem.dtype, "output"),
+        Operand.dense("dbias", (cols,), problem.dtype, "output"),
+    ]
+
+
+def work(problem: Problem) -> Work:
+    rows, cols = problem.shape
+    return Work(13 * rows * cols, 3 * (rows + 1) * cols * problem.item_bytes + 8 * rows, "fp32")
+
+
+KERNEL = Kernel(
+    name="layernorm_backward",
+    **_rows.SHAPES,
+    knobs=_space.KNOBS,
+    operands=operands,
+    prepare=prepare,
+    reference=reference,
+    limits={"add": add},
+    work=work,
+    launches=launches,
+    space=_space.space,
+    default=_space.default,
+    footprint=_space.footprint,
+    unsupported=_space.unsupported,
+)

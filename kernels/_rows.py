@@ -29,7 +29,17 @@ from tunekit.model.resources import can_pipeline
 if TYPE_CHECKING:
     from torch import Tensor
 
+
+def _bucket(problem: Problem) -> Problem:
+    rows, cols = problem.shape
+    # Past a few waves, the number of rows no longer changes which config wins.
+    return replace(
+        problem, shape=(min(max(next_power_of_2(rows), 8), 8192 if cols >= 512 else 131072), cols)
+    )
+
+
 SHAPES: dict[str, Any] = {
+    "bucket": _bucket,
     "axes": ("ROWS", "COLS"),
     "default_shape": (4096, 4096),
     "suite": (

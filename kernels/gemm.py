@@ -7,7 +7,7 @@ their epilogue, a config's tiling and footprint, and the search space.
 
 from typing import TYPE_CHECKING, Any
 
-from tunekit.core.arithmetic import cdiv
+from tunekit.core.arithmetic import bucket, cdiv, next_power_of_2
 from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.kernel import Kernel, Option
@@ -146,6 +146,14 @@ def operands(problem: Problem) -> list[Operand]:
     ]
 
 
+def _bucket(problem: Problem) -> Problem:
+    m, n, k = problem.shape
+    # The tokens are M, except in a weight's gradient, where they are K.
+    shape = (m, n, bucket(k, 16)) if problem.options["layout"] == "tn" else (bucket(m, 16), n, k)
+    batch = next_power_of_2(problem.options.count("batch"))
+    return Problem(shape, problem.dtype, problem.options.replace(batch=batch))
+
+
 KERNEL = Kernel(
     name="gemm",
     axes=("M", "N", "K"),
@@ -166,6 +174,7 @@ KERNEL = Kernel(
         "activation": Option("none", OneOf(("none", "relu", "gelu", "gelu_tanh", "silu"))),
         "precision": Option("ieee", OneOf(("ieee", "tf32")), dtypes=("float32",)),
     },
+    bucket=_bucket,
     knobs=_gemm_space.KNOBS,
     operands=operands,
     reference=reference,

@@ -19,6 +19,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True)
+def store(tmp_path_factory, monkeypatch):
+    """Each test has an empty store, and starts with no switch set."""
+    from tunekit.store import winners
+
+    folder = tmp_path_factory.mktemp("store")
+    monkeypatch.setenv("TUNEKIT_HOME", str(folder))
+    for name in ("TUNEKIT_STRICT", "TUNEKIT_ON_MISS"):
+        monkeypatch.delenv(name, raising=False)
+    winners.clear()
+    return folder
+
+
+@pytest.fixture
+def strict(monkeypatch):
+    monkeypatch.setenv("TUNEKIT_STRICT", "1")
+
+
 @pytest.fixture(scope="session")
 def pool():
     from tunekit.evaluate.pool import CompilePool, cores

@@ -31,7 +31,7 @@ def make_task(kernel, shape=None, dtype=None, device="h100-sxm", **options):
 @functools.cache
 def local_device():
     """The GPU that kernels run on; the interpreter plays an H100."""
-    from tunekit.evaluate.worker import properties
+    from tunekit.evaluate.probe import properties
 
     return catalog.describe(properties(0)) if DEVICE == "cuda" else catalog.interpreter()
 
@@ -51,7 +51,7 @@ def sample(task, seed=0):
 
 def launch(task, config, tensors):
     """Run a config as the tuner would on a GPU, or else through the interpreter."""
-    from tunekit import compat
+    from tunekit.compat import triton as compat
     from tunekit.core.binary import specialize
     from tunekit.evaluate.binding import allocate, bind
 

@@ -1,11 +1,18 @@
 """An autotuner for Triton kernels. The names below are the public interface."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tunekit.api import Interrupted, NoWinnerError, occupancy, tune
 from tunekit.core.config import Config
-from tunekit.core.errors import InputError, TunekitError
+from tunekit.core.errors import InputError, TunekitError, UnsupportedError
 from tunekit.core.trial import Trial
 from tunekit.core.version import VERSION as __version__
 from tunekit.store.study import Study, load
+
+if TYPE_CHECKING:
+    from tunekit import nn, ops
+    from tunekit.nn import patch, unpatch
 
 __all__ = [
     "Config",
@@ -15,8 +22,22 @@ __all__ = [
     "Study",
     "Trial",
     "TunekitError",
+    "UnsupportedError",
     "__version__",
     "load",
+    "nn",
     "occupancy",
+    "ops",
+    "patch",
     "tune",
+    "unpatch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The parts that need torch load when they are first used."""
+    if name in ("nn", "ops"):
+        return importlib.import_module(f"tunekit.{name}")
+    if name in ("patch", "unpatch"):
+        return getattr(importlib.import_module("tunekit.nn"), name)
+    raise AttributeError(f"module 'tunekit' has no attribute {name!r}")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import local_device, make_task
-from tunekit import compat
+from tunekit.compat import triton as compat
 from tunekit.model.assess import assess
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="asks CUDA")]

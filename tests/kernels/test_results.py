@@ -12,7 +12,6 @@ from tunekit.evaluate.case import SampleCase
 from tunekit.evaluate.check import Checker
 from tunekit.model.assess import assess
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 ROW_KERNELS = ["softmax", "layernorm", "softmax_backward", "layernorm_backward"]
 

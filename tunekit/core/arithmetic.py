@@ -18,5 +18,11 @@ def powers_of_2(low: int, high: int) -> tuple[int, ...]:
     return tuple(1 << bit for bit in range(high.bit_length()) if 1 << bit >= low)
 
 
+def bucket(count: int, least: int) -> int:
+    """A count that varies from call to call, rounded up: to a power of two, then in eighths."""
+    ceiling = max(next_power_of_2(count), least)
+    return ceiling if ceiling <= 4096 else round_up(count, ceiling // 16)
+
+
 def gibibytes(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:,.1f} GiB"

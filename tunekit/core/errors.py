@@ -13,6 +13,10 @@ class InputError(TunekitError, ValueError):
     """The caller asked for something invalid. The command line exits with status 2."""
 
 
+class UnsupportedError(TunekitError, RuntimeError):
+    """tunekit's kernels do not cover this call, or this GPU."""
+
+
 def quote(value: object) -> str:
     """A user's value as it appears in a message: escaped, and cut if it is long."""
     text = repr(value)

@@ -63,6 +63,8 @@ class Kernel:
     footprint: Callable[[Problem, Config, Device], Footprint]
     # Why a config from outside the space cannot run this problem, if it cannot.
     unsupported: Callable[[Problem, Config, Device], str | None] = lambda *_: None
+    # The problem that stands for all those that should share a winner and its binaries.
+    bucket: Callable[[Problem], Problem] = lambda problem: problem
 
     def problem(
         self,
@@ -126,6 +128,10 @@ class Task:
 
     def default(self) -> Config:
         return self.kernel.default(self.problem, self.device)
+
+    def complete(self, saved: Config) -> Config:
+        """A saved config, checked. Knobs that are newer than it take their defaults."""
+        return self.default().replace(**self.kernel.parse_knobs(saved, self.device))
 
     def footprint(self, config: Config) -> Footprint:
         return self.kernel.footprint(self.problem, config, self.device)

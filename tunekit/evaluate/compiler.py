@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tunekit import compat
+from tunekit.compat import triton as compat
 from tunekit.core.binary import Binary, Source
 from tunekit.core.device import Architecture
 from tunekit.model.resources import Usage

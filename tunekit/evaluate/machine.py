@@ -52,6 +52,10 @@ class Machine:
     def pool(self) -> CompilePool:
         return self._pool or self._start_pool(min(cores(), _MODELING_COMPILERS))
 
+    def full_pool(self) -> CompilePool:
+        """A compiler on every core."""
+        return self._pool or self._start_pool(cores())
+
     def task(
         self,
         kernel: Kernel,

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tunekit import compat
+from tunekit.compat import triton as compat
 from tunekit.core.arithmetic import gibibytes
 from tunekit.core.binary import Call
 from tunekit.core.errors import TunekitError
@@ -14,6 +14,7 @@ from tunekit.core.trial import Timing
 from tunekit.evaluate.binding import allocate, bind
 from tunekit.evaluate.case import Case
 from tunekit.evaluate.check import Checker
+from tunekit.evaluate.probe import properties
 from tunekit.evaluate.remote import Outcome
 from tunekit.evaluate.timing import Replay, Tensors, interleave, sample_sets
 from tunekit.model.catalog import Properties
@@ -21,27 +22,6 @@ from tunekit.model.catalog import Properties
 _SCREEN_ROUNDS = 3
 _RACE_ROUNDS = 15
 _REST = 1.0
-
-
-def properties(index: int) -> Properties:
-    gpu: Any = torch.cuda.get_device_properties(index)
-    amd = torch.version.hip is not None
-    return Properties(
-        product=gpu.name,
-        arch=gpu.gcnArchName.partition(":")[0] if amd else f"sm_{gpu.major}{gpu.minor}",
-        lanes=gpu.warp_size,
-        sms=gpu.multi_processor_count,
-        threads_per_sm=gpu.max_threads_per_multi_processor,
-        shared_per_sm_bytes=gpu.shared_memory_per_multiprocessor,
-        shared_per_block_bytes=(
-            gpu.shared_memory_per_block if amd else gpu.shared_memory_per_block_optin
-        ),
-        memory_bytes=gpu.total_memory,
-        l2_bytes=gpu.L2_cache_size,
-        clock_mhz=gpu.clock_rate / 1000,
-        memory_clock_mhz=gpu.memory_clock_rate / 1000,
-        memory_bus_bits=gpu.memory_bus_width,
-    )
 
 
 class Worker:

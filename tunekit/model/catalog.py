@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tunekit.core.device import Architecture, Device
-from tunekit.core.errors import TunekitError, choose
+from tunekit.core.errors import UnsupportedError, choose
 
 DEFAULT_DEVICE = "h100-sxm"
 
@@ -109,7 +109,7 @@ def _nearest_relative(gpu: Properties) -> Device:
         if device.arch.name[:3] == gpu.arch[:3] and device.arch.lanes == gpu.lanes
     ]
     if not family:
-        raise TunekitError(
+        raise UnsupportedError(
             f"{gpu.product} ({gpu.arch}) is not supported: tunekit knows NVIDIA GPUs, "
             "and AMD GPUs with 64-lane wavefronts"
         )

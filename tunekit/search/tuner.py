@@ -1,8 +1,10 @@
 """Tuning one task from start to study."""
 
+import warnings
 from collections.abc import Callable
 from importlib import metadata
 
+from tunekit.core.errors import InputError
 from tunekit.core.kernel import Task
 from tunekit.core.settings import Settings
 from tunekit.core.trial import Trial
@@ -10,6 +12,7 @@ from tunekit.core.version import VERSION
 from tunekit.evaluate.machine import Machine
 from tunekit.model.assess import assess
 from tunekit.search.loop import Search
+from tunekit.store import winners
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
 
 
@@ -36,6 +39,11 @@ class Tuner:
     def run(self, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
         self._search.run(self._evaluator, on_trial)
         self._complete = True
+        if self._evaluator.source == "measured" and self._search.best:
+            try:
+                winners.remember(winners.Winner.of(self.study()), self._task)
+            except InputError as error:
+                warnings.warn(f"the winner is not stored for the ops: {error}", stacklevel=2)
 
     def study(self) -> Study:
         task, settings, best = self._task, self._settings, self._search.best

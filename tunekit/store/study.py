@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -14,6 +14,7 @@ from tunekit.core.trial import Microseconds, Resources, Timing, Trial
 from tunekit.store.files import read_json, write_atomically
 
 SCHEMA_VERSION: Final = 1
+T = TypeVar("T")
 
 
 class DeviceInfo(Struct, frozen=True):
@@ -91,19 +92,23 @@ class Study(Struct, frozen=True, kw_only=True):
 
 def load(path: str | os.PathLike[str]) -> Study:
     """Read a study. A file that is not one raises InputError, with its name and the cause."""
-    document = read_json(Path(path))
+    return decode(Path(path), read_json(Path(path)), Study, SCHEMA_VERSION, "study")
+
+
+def decode(path: Path, document: Any, kind: type[T], newest: int, noun: str) -> T:
+    """A versioned document as a value of `kind`."""
     if not isinstance(document, dict) or "schema_version" not in document:
-        raise InputError(f"{path}: not a tunekit study: it has no schema_version")
+        raise InputError(f"{path}: not a tunekit {noun}: it has no schema_version")
     version = document["schema_version"]
-    if isinstance(version, int) and version > SCHEMA_VERSION:
+    if isinstance(version, int) and version > newest:
         raise InputError(
-            f"{path}: schema_version {quote(version)} is newer than the {SCHEMA_VERSION} "
+            f"{path}: schema_version {quote(version)} is newer than the {newest} "
             "that this tunekit reads; upgrade tunekit"
         )
     try:
-        return msgspec.convert(document, Study, dec_hook=decode_config)
+        return msgspec.convert(document, kind, dec_hook=decode_config)
     except msgspec.ValidationError as error:
-        raise InputError(f"{path}: not a valid tunekit study: {str(error)[:300]}") from None
+        raise InputError(f"{path}: not a valid tunekit {noun}: {str(error)[:300]}") from None
 
 
 def decode_config(kind: type, value: Any) -> Config:

@@ -1,10 +1,11 @@
-"""The one module that touches Triton's private names. Tested on Triton 3.6 and the newest."""
+"""Triton's private names. Tested on Triton 3.6 and the newest."""
 
 import hashlib
 import importlib
 import json
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,9 +13,21 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.errors import TritonError
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tunekit.core.binary import Binary, Source
 from tunekit.core.device import Architecture
+from tunekit.core.launch import Descriptor
+from tunekit.core.problem import ITEM_BYTES
+
+STREAM_SLOT = 3
+# What a config raises if it does not compile or does not fit. A failed pass is a RuntimeError.
+BUILD_ERRORS = (TritonError, RuntimeError)
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
 
 
 def warm_compiler() -> None:
@@ -62,9 +75,42 @@ def load_binary(binary: Binary) -> Any:
         for name, content in binary.files.items():
             paths[name].write_bytes(content)
         source = SimpleNamespace(signature=dict(binary.signature), constants={})
-        kernel = CompiledKernel(source, paths, binary.digest)
+        return load(CompiledKernel(source, paths, binary.digest))
+
+
+def load(kernel: Any) -> Any:
     kernel._init_handles()
     return kernel
+
+
+def raw_launcher(kernel: Any, grid: tuple[int, int, int]) -> tuple[Any, list[Any]]:
+    """A function that launches a loaded kernel, and the arguments to put before the kernel's own.
+
+    The one at STREAM_SLOT is for the caller to fill. Pointers may be plain integers.
+    """
+    run, hooks = kernel.run, [kernel.packed_metadata, None, None, None]
+    head = [*grid, None, kernel.function]
+    plain = "cubin" in kernel.asm and not (run.global_scratch_size or run.profile_scratch_size)
+    if plain and triton.__version__.startswith("3.6."):
+        # Straight into C, past a wrapper that costs a microsecond.
+        return run.launch, [*head, run.launch_cooperative_grid, run.launch_pdl, None, None, *hooks]
+    return run, [*head, *hooks]
+
+
+def descriptor_maker(descriptor: Descriptor) -> Callable[[Any], Any]:
+    """Makes a tensor descriptor for a tensor, with the checks done once and for all."""
+    operand = descriptor.operand
+    item = SimpleNamespace(itemsize=ITEM_BYTES[operand.dtype], is_floating_point=True)
+    base = SimpleNamespace(dtype=item, data_ptr=lambda: operand.align_bytes)
+    geometry = map(list, (operand.shape, operand.strides, descriptor.block))
+    fields = vars(TensorDescriptor(base, *geometry))
+
+    def make(tensor: Any) -> Any:
+        made = object.__new__(TensorDescriptor)
+        made.__dict__ = {**fields, "base": tensor}
+        return made
+
+    return make
 
 
 def cuobjdump(cubin: bytes, flag: str) -> str:

@@ -1,0 +1,130 @@
+import pytest
+import torch
+import triton
+
+from tests.ops.compare import randn
+from tests.support import local_device, make_task
+from tunekit import Config, InputError, TunekitError, ops
+from tunekit.core.binary import specialize
+from tunekit.runtime import dispatch, lookup
+from tunekit.store import winners
+
+
+def task_of(rows=30):
+    return make_task("softmax", (rows, 48), "fp32", local_device())
+
+
+def winner(rows=30, version=triton.__version__, torch_us=9.0, **knobs):
+    task = task_of(rows)
+    return winners.Winner(
+        kernel="softmax",
+        device=task.device.name,
+        triton=version,
+        problem=task.problem,
+        config=task.default().replace(**knobs),
+        time_us=2.0,
+        torch_us=torch_us,
+    )
+
+
+def remember(rows=30, **fields):
+    winners.remember(winner(rows, **fields), task_of(rows))
+
+
+@pytest.fixture
+def block_m(monkeypatch):
+    """Runs a softmax of 30 rows, and gives the BLOCK_M that served it."""
+    built = []
+    plan = dispatch.Plan
+
+    def spy(launches, *rest):
+        built.append(launches[0].arguments["BLOCK_M"])
+        return plan(launches, *rest)
+
+    def run():
+        x = randn(30, 48)
+        torch.testing.assert_close(ops.softmax(x), x.softmax(-1))
+        return built[-1] if built else None
+
+    monkeypatch.setattr(dispatch, "Plan", spy)
+    return run
+
+
+def test_own_then_shipped_then_the_model(block_m, monkeypatch):
+    assert block_m() == next(lookup.predicted(task_of()))["BLOCK_M"]
+    monkeypatch.setattr(winners, "shipped", lambda device: (winner(BLOCK_M=64),))
+    winners.clear()
+    assert block_m() == 64
+    remember(rows=17, version="0.1", BLOCK_M=128)
+    assert block_m() == 128
+    remember(rows=32, BLOCK_M=256)
+    assert block_m() == 256
+    remember(rows=30, BLOCK_M=512)
+    remember(rows=33, BLOCK_M=1024)
+    assert block_m() == 512
+
+
+def test_a_faster_torch_is_used_unless_strict(block_m, monkeypatch):
+    remember(torch_us=1.0, BLOCK_M=64)
+    assert block_m() is None
+    monkeypatch.setenv("TUNEKIT_STRICT", "1")
+    assert block_m() == 64
+
+
+def test_a_winner_older_than_a_knob_still_serves(block_m):
+    old = winners.replace(
+        winner(), config=Config(BLOCK_M=64, BLOCK_N=64, num_warps=4, num_stages=1)
+    )
+    winners.remember(old, task_of())
+    assert block_m() == 64
+
+
+def test_a_senseless_winner_costs_a_warning(block_m):
+    remember(BLOCK_M=3)
+    with pytest.warns(UserWarning, match="power of two"):
+        assert block_m() != 3
+
+
+@pytest.mark.gpu
+def test_a_winner_that_does_not_fit_costs_a_warning(block_m):
+    remember(version="0.1", BLOCK_M=64, num_warps=64)
+    with pytest.warns(UserWarning, match="skips the stored"):
+        block_m()
+
+
+def test_a_damaged_file_costs_a_warning(block_m, store):
+    remember(BLOCK_M=64)
+    next(store.rglob("*.json")).write_text("{")
+    with pytest.warns(UserWarning, match="not valid JSON"):
+        assert block_m() != 64
+
+
+def test_on_miss(block_m, monkeypatch):
+    monkeypatch.setenv("TUNEKIT_ON_MISS", "eror")
+    with pytest.raises(InputError, match="Did you mean error"):
+        block_m()
+    monkeypatch.setenv("TUNEKIT_ON_MISS", "error")
+    with pytest.raises(TunekitError, match="tunekit tune softmax --shape 30x48 --dtype float32"):
+        block_m()
+    remember(BLOCK_M=64)
+    assert block_m() == 64
+
+
+@pytest.mark.gpu
+def test_on_miss_tune_stores_a_winner(block_m, monkeypatch):
+    monkeypatch.setenv("TUNEKIT_ON_MISS", "tune")
+    monkeypatch.setenv("TUNEKIT_STRICT", "1")
+    assert block_m() == winners.everything()[0].config["BLOCK_M"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rest"),
+    [("gemm", (4096, 4096)), ("gemm", (768, 3072)), ("softmax", (131072,)), ("layernorm", (768,))],
+)
+def test_4096_row_counts_need_at_most_16_binaries(kernel, rest):
+    sources = set()
+    for rows in range(1, 4097):
+        task = make_task(kernel, (rows, *rest))
+        configs = [found.config for found in lookup.stored(task)] or [next(lookup.predicted(task))]
+        sources.update(map(specialize, task.launches(configs[0])))
+    assert len(sources) <= 16

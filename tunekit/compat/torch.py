@@ -1,0 +1,54 @@
+"""torch's private names. Tested on torch 2.11 and 2.13."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_modes = _C._len_torch_dispatch_stack
+_transforms = _C._are_functorch_transforms_active
+_tracing = _C._get_tracing_state
+
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+# A CPU build of torch has neither.
+current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", int)
+current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
+
+
+def intercepted() -> bool:
+    """Whether a dispatch mode, a function transform, forward AD or jit.trace is watching."""
+    return bool(_modes() or _transforms() or forward_ad._current_level >= 0 or _tracing())
+
+
+def transformed() -> bool:
+    """The part of `intercepted` that can hold under torch.compile, which can trace this."""
+    return bool(torch._C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
+
+
+def under_mode() -> bool:
+    return bool(_modes())
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for the wrappers and zero tensors that autograd passes off as plain tensors."""
+    wrapped = _C._functorch.is_legacy_batchedtensor(tensor) or torch._is_functional_tensor(tensor)
+    return not (wrapped or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """`empty_strided` on the current device, without the dispatcher's microsecond or two."""
+    guards = _C._dynamo.guards
+    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[no-any-return]
+
+
+def softmax_backward(grad: Tensor, output: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch's own, over the last axis. It can be differentiated."""
+    return torch._softmax_backward_data(grad, output, -1, output.dtype).to(dtype)
+
+
+def addmm_activation(bias: Tensor, a: Tensor, b: Tensor, gelu: bool) -> Tensor:
+    """cuBLASLt's fused product, bias and relu, or gelu in its tanh form."""
+    return torch._addmm_activation(bias, a, b, use_gelu=gelu)

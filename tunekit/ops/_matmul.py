@@ -1,0 +1,135 @@
+"""`matmul` and `linear`: torch's rules for shapes and dtypes, reduced to one GEMM."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from tunekit.core.errors import choose
+from tunekit.ops import _coverage
+from tunekit.ops._coverage import hand_over, needs_grad, refuse
+from tunekit.ops._gemm import ACTIVATIONS, gemm, gemm_into
+
+
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """As `torch.matmul`."""
+
+    def in_torch() -> Tensor:
+        return torch.matmul(input, other, out=out)
+
+    if other is None:
+        return in_torch()
+    if reason := _obstacle(input, other, out):
+        return hand_over("gemm", reason, in_torch)
+    # Autocast leaves a call with `out` alone.
+    a, b = (input, other) if out is not None else _autocast(input, other)
+    shape = _product_shape(a, b)
+    if shape is None or not _alike(a, b, out) or (out is not None and needs_grad(a, b, out)):
+        return refuse("gemm", "the shapes, dtypes or devices do not match", in_torch)
+    if a.numel() == 0 or b.numel() == 0:
+        return in_torch()
+
+    a, b = _as_batches(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b)
+    if out is None:
+        c: Tensor = gemm(a, b, None, "none")
+        return c if c.shape == shape else c.view(shape)
+    if out.shape != shape:
+        out.resize_(shape)
+    if is_compiling() or not _writable(out, a, b):
+        return out.copy_(gemm(a, b, None, "none").view(shape))
+    gemm_into(a, b, out.view(*a.shape[:-1], b.shape[-1]))
+    return out
+
+
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+) -> Tensor:
+    """As `torch.nn.functional.linear`, then "relu", "gelu", "gelu_tanh" or "silu" if given."""
+    name = activation or "none"
+    name = name if name in ACTIVATIONS else choose("activation", name, ACTIVATIONS)
+    activate = ACTIVATIONS[name]
+
+    def in_torch() -> Tensor:
+        return activate(functional.linear(input, weight, bias))  # type: ignore[no-any-return]
+
+    if weight is None:
+        return in_torch()
+    if reason := _obstacle(input, weight, bias):
+        return hand_over("gemm", reason, in_torch)
+    x, w, *rest = _autocast(input, weight, *([] if bias is None else [bias]))
+    b = rest[0] if rest else None
+    if not (x.dim() and w.dim() in (1, 2) and x.shape[-1] == w.shape[-1] and _alike(x, w, b)):
+        return refuse("gemm", "the shapes, dtypes or devices do not match", in_torch)
+    if x.numel() == 0 or w.numel() == 0:
+        return in_torch()
+    if b is not None and (w.dim() == 1 or b.shape != w.shape[:1]):
+        return refuse("gemm", "the bias is not a vector with a value for each output", in_torch)
+    if w.dim() == 1:
+        return activate(matmul(x, w))  # type: ignore[no-any-return]
+
+    # The backward pass needs what goes into the activation, so training does not fuse it.
+    fused = not needs_grad(x, w, b)
+    y: Tensor = gemm(
+        x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), w.t(), b, name if fused else "none"
+    )
+    y = y if x.dim() == 2 else y.view(*x.shape[:-1], w.shape[0])
+    return y if fused else activate(y)
+
+
+def _obstacle(*tensors: Tensor | None) -> str | None:
+    reason = _coverage.obstacle(*tensors)
+    if reason is None and _coverage.INTERPRETED and tensors[0] is not None:
+        dtype = _coverage.autocast_dtype(tensors[0]) or tensors[0].dtype
+        return "Triton's interpreter gets a bf16 dot wrong" if dtype == torch.bfloat16 else None
+    return reason
+
+
+def _autocast(*tensors: Tensor) -> list[Tensor]:
+    dtype = _coverage.autocast_dtype(tensors[0])
+    return [tensor if dtype is None else tensor.to(dtype) for tensor in tensors]
+
+
+def _alike(first: Tensor, *others: Tensor | None) -> bool:
+    return all(t is None or (t.dtype == first.dtype and t.device == first.device) for t in others)
+
+
+def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...] | None:
+    """None if the two cannot be multiplied."""
+    if a.dim() == 0 or b.dim() == 0 or a.shape[-1] != b.shape[-2 if b.dim() > 1 else 0]:
+        return None
+    batch = _broadcast(a.shape[:-2], b.shape[:-2])
+    return (
+        None if batch is None else (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+    )
+
+
+def _broadcast(left: tuple[int, ...], right: tuple[int, ...]) -> list[int] | None:
+    """`torch.broadcast_shapes`, which takes tens of microseconds and imports sympy."""
+    rank = max(len(left), len(right))
+    pairs = list(
+        zip(
+            (1,) * (rank - len(left)) + tuple(left),
+            (1,) * (rank - len(right)) + tuple(right),
+            strict=True,
+        )
+    )
+    if any(x != y and x != 1 and y != 1 for x, y in pairs):
+        return None
+    return [y if x == 1 else x for x, y in pairs]
+
+
+def _as_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Two matrices, or two batches of the same length."""
+    if b.dim() == 2:
+        return a if a.dim() == 2 else a.reshape(-1, a.shape[-1]), b
+    batch = _broadcast(a.shape[:-2], b.shape[:-2]) or []
+    a, b = (t.expand(*batch, -1, -1).reshape(math.prod(batch), *t.shape[-2:]) for t in (a, b))
+    return a, b
+
+
+def _writable(out: Tensor, *inputs: Tensor) -> bool:
+    memory = out.untyped_storage().data_ptr()
+    apart = all(tensor.untyped_storage().data_ptr() != memory for tensor in inputs)
+    return apart and out.is_contiguous() and out.data_ptr() % 16 == 0

@@ -1,0 +1,1 @@
+"""From a call's tensors to a config, and from a config to a fast launch."""

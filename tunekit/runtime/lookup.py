@@ -1,0 +1,84 @@
+"""Which config serves a problem: the user's winner, then a shipped one, then the model's pick."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterator
+
+import triton
+from msgspec.structs import replace
+
+from tunekit import registry
+from tunekit.core.config import Config
+from tunekit.core.device import Device
+from tunekit.core.errors import InputError, TunekitError
+from tunekit.core.kernel import Task
+from tunekit.core.problem import Problem
+from tunekit.core.settings import Settings
+from tunekit.evaluate.machine import Machine
+from tunekit.model.assess import ranking
+from tunekit.runtime.switches import on_miss
+from tunekit.store import winners
+from tunekit.store.winners import Winner
+
+
+def stored(task: Task) -> list[Winner]:
+    """The winners that can serve a task, in order of trust, each with every knob filled in."""
+    kernel, device = task.kernel, task.device.name
+    bucket = kernel.bucket(task.problem)
+    own = winners.in_bucket(kernel.name, device, bucket)
+    shipped = [
+        winner
+        for winner in winners.shipped(device)
+        if winner.kernel == kernel.name and kernel.bucket(winner.problem) == bucket
+    ]
+
+    def distance(winner: Winner) -> tuple[bool, float]:
+        ratio = math.prod(winner.problem.shape) / math.prod(task.problem.shape)
+        return winner.triton != triton.__version__, abs(math.log(ratio))
+
+    usable = []
+    for winner in sorted(own, key=distance) + sorted(shipped, key=distance):
+        try:
+            config = task.complete(winner.config)
+        except InputError as error:
+            warnings.warn(f"tunekit skips a stored winner: {error}", stacklevel=2)
+            continue
+        if kernel.unsupported(task.problem, config, task.device) is None:
+            usable.append(replace(winner, config=config))
+    return usable
+
+
+def miss(task: Task, index: int | None) -> None:
+    """Do as TUNEKIT_ON_MISS says. `index` is the GPU to search on, or None if none may be timed."""
+    problem, policy = task.problem, on_miss()
+    if policy == "error":
+        options = "".join(f" --option {pair}" for pair in str(problem.options).split(",") if pair)
+        raise TunekitError(
+            f"TUNEKIT_ON_MISS=error, and {task.device.name} has no winner for this problem. Run: "
+            f"tunekit tune {task.kernel.name} --shape {problem.shape_text} "
+            f"--dtype {problem.dtype}{options}"
+        )
+    if policy == "tune" and index is not None:
+        from tunekit.search.tuner import Tuner
+
+        try:
+            with Machine(f"cuda:{index}", "measure") as machine:
+                Tuner(task, Settings(), machine).run()
+        except TunekitError as error:
+            warnings.warn(f"tunekit could not tune, and uses its model: {error}", stacklevel=2)
+
+
+def predicted(task: Task) -> Iterator[Config]:
+    """The model's picks for the task's bucket, and last the default."""
+    kernel = task.kernel
+    for config in (*_ranked(kernel.name, kernel.bucket(task.problem), task.device), task.default()):
+        if kernel.unsupported(task.problem, config, task.device) is None:
+            yield config
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(kernel: str, bucket: Problem, device: Device) -> tuple[Config, ...]:
+    task = Task(registry.find(kernel), bucket, device)
+    verdicts = [verdict for verdict in ranking(task, task.space()) if not verdict.objection]
+    return tuple(verdict.config for verdict in verdicts[:32])

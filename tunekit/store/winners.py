@@ -1,0 +1,161 @@
+"""The winners' store: the measured configs that the ops look up.
+
+Each winner is a file of its own, in a folder for its bucket. Writers replace whole files, so
+they need no lock, and a look-up reads one folder however many winners there are.
+"""
+
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Final, Literal
+
+import msgspec
+import platformdirs
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tunekit.core.config import Config
+from tunekit.core.errors import InputError
+from tunekit.core.kernel import Task
+from tunekit.core.problem import Problem
+from tunekit.core.trial import Microseconds
+from tunekit.store import study as studies
+from tunekit.store.files import read_json, write_atomically
+
+FORMAT_VERSION: Final = 1
+
+# Called when this process changes the store.
+listeners: list[Callable[[], None]] = []
+
+
+class Winner(Struct, frozen=True, kw_only=True):
+    kernel: str
+    device: str
+    triton: str
+    problem: Problem
+    config: Config
+    time_us: Microseconds
+    # torch's own time, measured beside it.
+    torch_us: Microseconds | None = None
+
+    @property
+    def beats_torch(self) -> bool:
+        return self.torch_us is None or self.time_us <= self.torch_us
+
+    @classmethod
+    def of(cls, study: studies.Study) -> "Winner":
+        if study.source != "measured":
+            raise InputError("the study is modeled, and the store takes only measured winners")
+        if study.best is None or not study.complete:
+            raise InputError("the study is incomplete or has no winner")
+        torch = study.baselines.get("torch")
+        return cls(
+            kernel=study.kernel,
+            device=study.device.name,
+            triton=study.versions.get("triton", "unknown"),
+            problem=study.problem,
+            config=study.best.config,
+            time_us=study.best.time_us,
+            torch_us=torch.time_us if torch else None,
+        )
+
+
+class Bundle(Struct, frozen=True):
+    """The format of the store's files, of exports and of the shipped winners."""
+
+    schema_version: Literal[1]
+    winners: tuple[Winner, ...]
+
+
+def home() -> Path:
+    folder = os.environ.get("TUNEKIT_HOME") or platformdirs.user_cache_dir("tunekit")
+    return Path(os.path.expanduser(folder))  # noqa: PTH111 (pathlib raises for an unknown user)
+
+
+def read(path: Path) -> tuple[Winner, ...]:
+    """The winners in an export, or the one in a measured study."""
+    document = read_json(path)
+    if not isinstance(document, dict) or "trials" not in document:
+        return studies.decode(path, document, Bundle, FORMAT_VERSION, "winners file").winners
+    study = studies.decode(path, document, studies.Study, studies.SCHEMA_VERSION, "study")
+    try:
+        return (Winner.of(study),)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def encode(winners: Iterable[Winner]) -> bytes:
+    lines = b",\n".join(msgspec.json.encode(winner) for winner in winners)
+    return b'{"schema_version":%d,"winners":[\n%s\n]}\n' % (FORMAT_VERSION, lines)
+
+
+def remember(winner: Winner, task: Task) -> None:
+    """Store a task's winner, in place of any for the same problem, device and Triton."""
+    # The task has the names and options spelled in full, as look-ups spell them.
+    winner = replace(winner, kernel=task.kernel.name, problem=task.problem)
+    folder = _folder(winner.kernel, winner.device, task.kernel.bucket(task.problem))
+    write_atomically(folder / f"{_digest(winner.problem, winner.triton)}.json", encode([winner]))
+    _notify()
+
+
+def in_bucket(kernel: str, device: str, bucket: Problem) -> list[Winner]:
+    return list(_read_all(_folder(kernel, device, bucket), "*.json"))
+
+
+def everything() -> list[Winner]:
+    found = _read_all(home() / "winners", "*/*.json")
+    return sorted(found, key=lambda w: (w.device, w.kernel, w.problem.dtype, w.problem.shape))
+
+
+def clear() -> int:
+    """Remove the store's own files and nothing else, since TUNEKIT_HOME may hold other things."""
+    paths = list((home() / "winners").glob(f"{'[0-9a-f]' * 24}/{'[0-9a-f]' * 24}.json"))
+    try:
+        for path in paths:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be removed: {error.strerror}") from None
+    _notify()
+    return len(paths)
+
+
+@functools.cache
+def shipped(device: str) -> tuple[Winner, ...]:
+    """The winners that come with tunekit, from the studies in its repository."""
+    path = shipped_path(device)
+    return read(path) if path.is_file() else ()
+
+
+def shipped_path(device: str) -> Path:
+    return Path(__file__).with_name(f"shipped-{device}.json")
+
+
+def _read_all(folder: Path, pattern: str) -> Iterator[Winner]:
+    """A damaged store costs its damaged winners, and never a call."""
+    try:
+        paths = sorted(folder.glob(pattern))
+    except OSError as error:
+        warnings.warn(f"tunekit cannot read its store: {error}", stacklevel=2)
+        return
+    for path in paths:
+        try:
+            yield from read(path)
+        except InputError as error:
+            warnings.warn(f"tunekit skips a stored winner: {error}", stacklevel=2)
+
+
+def _folder(kernel: str, device: str, bucket: Problem) -> Path:
+    return home() / "winners" / _digest(bucket, kernel, device)
+
+
+def _digest(problem: Problem, *words: str) -> str:
+    key = [words, problem.shape, problem.dtype, sorted(problem.options.items())]
+    return hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:24]
+
+
+def _notify() -> None:
+    for listener in listeners:
+        listener()

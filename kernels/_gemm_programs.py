@@ -177,7 +177,8 @@ def gemm_persistent(
     wide, makes widths such as 192 that divide some outputs evenly among the SMs.
     """
     await_inputs(OVERLAP)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+    # With two dots in a flattened loop, ptxas makes every wgmma wait for the one before.
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=EXTRA_N == 0):
         layer, row, col = _locate(tile, M, N, BLOCK_M, BLOCK_N + EXTRA_N, GROUP_M, LAYERED)
         a_batch = layer % batches if A_BATCHED else 0
         b_batch = layer % batches if B_BATCHED else 0

@@ -44,6 +44,12 @@ def pieces(
 
 
 @triton.jit
+def runs(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """A third axis of the values that one thread loaded together. Reducing it needs no barrier."""
+    return values.reshape(values.shape[0], values.shape[1] // RUN, RUN)
+
+
+@triton.jit
 def row_sum(pieces: tl.tensor) -> tl.tensor:
     total = tl.sum(pieces[0], 1, keep_dims=True)
     return total + tl.sum(pieces[1], 1, keep_dims=True) if len(pieces) > 1 else total

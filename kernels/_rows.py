@@ -19,7 +19,7 @@ from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
 from tunekit.core.kernel import Kernel, access_bytes
-from tunekit.core.launch import MAX_SCRATCH_BYTES, Launch, Operand, Varying
+from tunekit.core.launch import MAX_SCRATCH_BYTES, Fixed, Launch, Operand, Varying
 from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.core.space import FLAG, Count, Domain, OneOf, Space
 from tunekit.kernels._caps import cap_knob, cap_matters, cap_settings, no_cap
@@ -38,20 +38,24 @@ def _bucket(problem: Problem) -> Problem:
     )
 
 
+_SUITE = [
+    (131072, 128),
+    (32768, 1024),
+    (16384, 4096),
+    (8192, 8192),
+    (4096, 32768),
+    (1024, 131072),
+    (8, 131072),
+    (32, 4096),
+    (65536, 577),
+]
 SHAPES: dict[str, Any] = {
     "bucket": _bucket,
     "axes": ("ROWS", "COLS"),
     "default_shape": (4096, 4096),
     "suite": (
-        (131072, 128),
-        (32768, 1024),
-        (16384, 4096),
-        (8192, 8192),
-        (4096, 32768),
-        (1024, 131072),
-        (8, 131072),
-        (32, 4096),
-        (65536, 577),
+        *(Problem(shape, "bfloat16") for shape in _SUITE),
+        Problem((16384, 4096), "float16"),
     ),
 }
 TILE_KNOBS: dict[str, Domain] = {
@@ -76,13 +80,16 @@ def launches(
     rows, cols = next(iter(matrices.values())).shape
     block_m, block_n = config.count("BLOCK_M"), config.count("BLOCK_N")
     vector = _vector(matrices) if config["REALIGN"] else 1
-    chunks = cdiv(cols + vector - 1, block_n + config.count("EXTRA_N"))
+    width = block_n + config.count("EXTRA_N")
+    chunks = cdiv(cols + vector - 1, width)
     programs = cdiv(rows, block_m * vector) * vector
     arguments = {
         **matrices,
         **{f"{name}_stride": matrix.strides[0] for name, matrix in matrices.items()},
         "rows": Varying(rows),
-        "cols": cols,
+        "cols": Fixed(cols) if cols % width == 0 else cols,
+        # The values that a thread gets from one load.
+        "RUN": min(max(vector, _run(matrices, cols)), block_n),
         "VECTOR": vector,
         # A loop without a dot is pipelined only if its tl.range asks for it.
         "STAGES": config["num_stages"],
@@ -107,6 +114,12 @@ def parts(chunks: int, config: Config, device: Device) -> int:
     """The width at which summaries are loaded. Triton has every thread load all of a small tile."""
     threads = config.count("num_warps") * device.arch.lanes
     return max(next_power_of_2(chunks), threads // config.count("BLOCK_M"))
+
+
+def _run(matrices: Mapping[str, Operand], cols: int) -> int:
+    first = next(iter(matrices.values()))
+    item = ITEM_BYTES[first.dtype]
+    return min(access_bytes(item, cols, first.strides[0]), first.align_bytes) // item
 
 
 def _vector(matrices: Mapping[str, Operand]) -> int:
@@ -233,7 +246,7 @@ class RowCost:
             store_width_bytes=width,
             tile_reread_bytes=self.inputs * tile_bytes if passes > 1 else 0,
             tile_vector_ops=elements * passes * ops,
-            tile_reductions=self.reductions * passes,
+            tile_reductions=self.reductions * min(passes, 2),
             step_buffer_bytes=(self.inputs * block_m + staged_vectors) * block_n * item,
             # The compiler may keep 16-bit inputs packed, but tends to widen them once.
             # A split row's chunk streams through, and need not be held at all.

@@ -41,6 +41,18 @@ def reference(
     return {"c": c}
 
 
+def fused(
+    problem: Problem, a: "Tensor", b: "Tensor", bias: "Tensor | None" = None
+) -> dict[str, "Tensor"]:
+    """cuBLASLt with the bias and activation in its epilogue, where it has one for them."""
+    from tunekit.compat.torch import addmm_activation
+
+    activation = problem.options["activation"]
+    if bias is None or len(a) > 1 or activation not in ("relu", "gelu_tanh"):
+        return {}
+    return {"c": addmm_activation(bias, a[0], b[0], gelu=activation != "relu")[None]}
+
+
 def launches(
     problem: Problem,
     config: Config,
@@ -154,19 +166,34 @@ def _bucket(problem: Problem) -> Problem:
     return Problem(shape, problem.dtype, problem.options.replace(batch=batch))
 
 
+_CUBE = (4096, 4096, 4096)
+_SHAPES = [
+    _CUBE,
+    (1024, 1024, 1024),
+    (16, 4096, 4096),
+    (128, 14336, 4096),
+    (2048, 768, 3072),
+    (512, 4096, 14336),
+    (8192, 2304, 768),
+]
+_FUSED_SHAPES = [(8192, 3072, 768), (2048, 4096, 1024), (4096, 14336, 4096)]
+_SUITE = (
+    *(Problem(shape, "bfloat16") for shape in _SHAPES),
+    Problem(_CUBE, "float16"),
+    *(Problem(_CUBE, "bfloat16", Config(layout=layout)) for layout in ("nn", "tn", "tt")),
+    Problem((2048, 50257, 768), "bfloat16"),
+    *(
+        Problem(shape, "bfloat16", Config(bias=True, activation="gelu_tanh"))
+        for shape in _FUSED_SHAPES
+    ),
+)
+
 KERNEL = Kernel(
     name="gemm",
     axes=("M", "N", "K"),
     default_shape=(4096, 4096, 4096),
-    suite=(
-        (4096, 4096, 4096),
-        (1024, 1024, 1024),
-        (16, 4096, 4096),
-        (128, 14336, 4096),
-        (2048, 768, 3072),
-        (512, 4096, 14336),
-        (8192, 2304, 768),
-    ),
+    suite=_SUITE,
+    peers={"fused": fused},
     options={
         "layout": Option("nt", OneOf(("nt", "nn", "tn", "tt"))),
         "batch": Option(1, Count(1, MAX_EXTENT)),

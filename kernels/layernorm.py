@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
+from msgspec.structs import replace
 
 from tunekit.core.config import Config
 from tunekit.core.device import Device
+from tunekit.core.kernel import access_bytes
 from tunekit.core.launch import Launch, Operand, Varying
-from tunekit.core.problem import Problem, Work
-from tunekit.kernels import _rows
+from tunekit.core.problem import ITEM_BYTES, Problem, Work
+from tunekit.kernels import _liger, _rows
 from tunekit.kernels._overlap import await_inputs
 from tunekit.kernels._row_tiles import (
     load,
@@ -22,6 +24,7 @@ from tunekit.kernels._row_tiles import (
     locate,
     pieces,
     row_sum,
+    runs,
     save_pair,
     store,
     within,
@@ -58,12 +61,16 @@ def _affine(
     at: tl.tensor,
     tile: tl.tensor,
     VECTOR: tl.constexpr,
+    SPREAD: tl.constexpr,
 ) -> tl.tensor:
     col, inside = at - tile[1], within(at, tile, VECTOR)
+    if SPREAD:
+        # At the tile's full shape they get its layout, and ptxas drops the repeated loads.
+        col = col.broadcast_to(normal.shape)
     if weight is not None:
-        normal *= tl.load(weight + col, inside).to(tl.float32)
+        normal *= tl.load(weight + col, inside, eviction_policy="evict_last").to(tl.float32)
     if bias is not None:
-        normal += tl.load(bias + col, inside).to(tl.float32)
+        normal += tl.load(bias + col, inside, eviction_policy="evict_last").to(tl.float32)
     return normal
 
 
@@ -87,6 +94,8 @@ def layernorm(
     PHASE: tl.constexpr,
     PARTS: tl.constexpr,
     VECTOR: tl.constexpr,
+    RUN: tl.constexpr,
+    SPREAD: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -96,23 +105,25 @@ def layernorm(
     first = tl.load(x + row * x_stride, row < rows).to(tl.float32)
 
     if PHASE == "loop":
-        mean = tl.zeros((BLOCK_M, 1), tl.float32)
-        squares = tl.zeros((BLOCK_M, 1), tl.float32)
-        for step in tl.range(chunks, num_stages=STAGES):
+        # Around the first chunk's mean, sums of gaps and of squares cancel little, and each
+        # thread can keep its own until the loop ends.
+        values = load(x, x_stride, col, tile, VECTOR, "evict_last")
+        first += row_sum((tl.where(within(col, tile, VECTOR), values - first, 0.0),)) / BLOCK_N
+        gaps = runs(tl.where(within(col, tile, VECTOR), values - first, 0.0), RUN)
+        sums, powers = tl.sum(gaps, 2), tl.sum(gaps * gaps, 2)
+        for step in tl.range(1, chunks, num_stages=STAGES):
             at = step * BLOCK_N + col
-            values = load(x, x_stride, at, tile, VECTOR, "evict_last") - first
-            seen = tl.maximum(step * BLOCK_N - lead, 0)
-            count = tl.minimum((step + 1) * BLOCK_N - lead, cols) - seen
-            new_mean, new_squares = _moments(((at, values),), count, tile, VECTOR)
-            # Chan's merge of two sets' moments, which subtracts no large numbers.
-            gap, share = new_mean - mean, count / (seen + count)
-            mean += gap * share
-            squares += new_squares + gap * gap * (seen * share)
+            values = load(x, x_stride, at, tile, VECTOR, "evict_last")
+            gaps = runs(tl.where(within(at, tile, VECTOR), values - first, 0.0), RUN)
+            sums += tl.sum(gaps, 2)
+            powers += tl.sum(gaps * gaps, 2)
+        mean = row_sum((sums,)) / cols
+        squares = tl.maximum(row_sum((powers,)) - mean * mean * cols, 0.0, tl.PropagateNan.ALL)
         rstd = tl.rsqrt(squares / cols + eps)
         for step in tl.range(chunks, num_stages=STAGES):
             at = (chunks - 1 - step) * BLOCK_N + col
             values = load(x, x_stride, at, tile, VECTOR, "evict_first") - first
-            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR)
+            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR, SPREAD)
             store(y, y_stride, at, result, tile, VECTOR, "evict_first")
     else:
         ats = pieces(chunk, cols, BLOCK_N, EXTRA_N)
@@ -132,7 +143,7 @@ def layernorm(
         rstd = tl.rsqrt(squares / cols + eps)
         for i in tl.static_range(0 if PHASE == "summarize" else len(held)):
             at, values = held[i]
-            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR)
+            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR, SPREAD)
             store(y, y_stride, at, result, tile, VECTOR, "")
 
     # Inference asks for no rows of these, and so shares its binary with training.
@@ -154,6 +165,14 @@ def launches(
     eps: float = EPS,
 ) -> list[Launch]:
     """`stats`, if given, receives every row's mean and then every row's 1 / deviation."""
+    # Weights laid out among the threads otherwise than x would send the tile through shared
+    # memory. So they claim no more alignment than x has, and are spread if they are too few.
+    width = access_bytes(ITEM_BYTES[x.dtype], x.shape[1], x.strides[0])
+    weight, bias = (
+        replace(v, align_bytes=min(v.align_bytes, width)) if v else None for v in (weight, bias)
+    )
+    narrowest = config.count("EXTRA_N") or config.count("BLOCK_N")
+    threads = config.count("num_warps") * device.arch.lanes
     return _rows.launches(
         layernorm,
         config,
@@ -165,6 +184,7 @@ def launches(
         stats=stats or Operand.dense(y.name, (1,), "float32", "output"),
         stats_rows=Varying(x.shape[0] if stats else 0),
         eps=eps,
+        SPREAD=narrowest * ITEM_BYTES[x.dtype] < threads * width,
     )
 
 
@@ -188,6 +208,7 @@ KERNEL = _rows.kernel(
     operands=operands,
     reference=reference,
     limits={"copy": _rows.copy},
+    peers={"liger": _liger.layernorm},
     work=work,
     launches=launches,
 )

@@ -21,7 +21,7 @@ from tunekit.core.kernel import Kernel
 from tunekit.core.launch import Launch, Operand, Varying
 from tunekit.core.problem import Problem, Work
 from tunekit.kernels import _layernorm_backward_space as _space
-from tunekit.kernels import _rows
+from tunekit.kernels import _liger, _rows
 from tunekit.kernels._overlap import await_inputs, overlaps
 from tunekit.kernels._row_tiles import load_pairs, save_pair
 from tunekit.kernels.layernorm import EPS
@@ -214,6 +214,7 @@ KERNEL = Kernel(
     prepare=prepare,
     reference=reference,
     limits={"add": add},
+    peers={"liger": _liger.layernorm_backward},
     work=work,
     launches=launches,
     space=_space.space,

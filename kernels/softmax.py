@@ -12,7 +12,7 @@ from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.launch import Launch, Operand
 from tunekit.core.problem import Problem, Work
-from tunekit.kernels import _rows
+from tunekit.kernels import _liger, _rows
 from tunekit.kernels._overlap import await_inputs
 from tunekit.kernels._row_tiles import (
     load,
@@ -21,6 +21,7 @@ from tunekit.kernels._row_tiles import (
     pieces,
     row_max,
     row_sum,
+    runs,
     save_pair,
     store,
     within,
@@ -39,6 +40,13 @@ def _weigh(logs: tl.tensor, peak: tl.tensor) -> tl.tensor:
     """exp(logs - peak). exp2 is one instruction, where exp adds three to keep subnormals."""
     # While a row has shown only -inf, subtracting its peak would give NaN.
     return tl.exp2((logs - tl.where(peak == -float("inf"), 0.0, peak)) * 1.4426950408889634)
+
+
+@triton.jit
+def _merge(peaks: tl.tensor, totals: tl.tensor) -> tl.tensor:
+    """A row's peak and total of weights, from those of its parts."""
+    peak = row_max((peaks,))
+    return peak, row_sum((totals * _weigh(peaks, peak),))
 
 
 @triton.jit
@@ -69,6 +77,7 @@ def softmax(
     PHASE: tl.constexpr,
     PARTS: tl.constexpr,
     VECTOR: tl.constexpr,
+    RUN: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -77,13 +86,17 @@ def softmax(
     await_inputs(OVERLAP)
 
     if PHASE == "loop":
-        peak = tl.full((BLOCK_M, 1), -float("inf"), tl.float32)
-        total = tl.zeros((BLOCK_M, 1), tl.float32)
+        # Each thread keeps its own peaks and totals, which are merged after the loop.
+        peaks = tl.full((BLOCK_M, BLOCK_N // RUN), -float("inf"), tl.float32)
+        totals = tl.zeros((BLOCK_M, BLOCK_N // RUN), tl.float32)
         for step in tl.range(chunks, num_stages=STAGES):
-            logs = _load_logs(x, x_stride, step * BLOCK_N + col, tile, VECTOR, "evict_last")
-            new_peak = tl.maximum(peak, row_max((logs,)))
-            total = total * _weigh(peak, new_peak) + row_sum((_weigh(logs, new_peak),))
-            peak = new_peak
+            logs = runs(
+                _load_logs(x, x_stride, step * BLOCK_N + col, tile, VECTOR, "evict_last"), RUN
+            )
+            higher = tl.maximum(peaks, tl.max(logs, 2))
+            totals = totals * _weigh(peaks, higher) + tl.sum(_weigh(logs, higher[:, :, None]), 2)
+            peaks = higher
+        peak, total = _merge(peaks, totals)
         for step in tl.range(chunks, num_stages=STAGES):
             at = (chunks - 1 - step) * BLOCK_N + col
             weights = _weigh(load(x, x_stride, at, tile, VECTOR, "evict_first"), peak)
@@ -93,8 +106,7 @@ def softmax(
         held = [_load_logs(x, x_stride, at, tile, VECTOR, "") for at in ats]
         if PHASE == "finish":
             peaks, totals = load_pairs(partials, row, rows, chunks, PARTS, -float("inf"))
-            peak = row_max((peaks,))
-            total = row_sum((totals * _weigh(peaks, peak),))
+            peak, total = _merge(peaks, totals)
         else:
             peak = row_max(held)
             total = row_sum([_weigh(logs, peak) for logs in held])
@@ -127,6 +139,7 @@ KERNEL = _rows.kernel(
     operands=operands,
     reference=reference,
     limits={"copy": _rows.copy},
+    peers={"liger": _liger.softmax},
     work=work,
     launches=launches,
 )

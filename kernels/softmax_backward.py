@@ -12,7 +12,7 @@ from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.launch import Launch, Operand
 from tunekit.core.problem import Problem, Work
-from tunekit.kernels import _rows
+from tunekit.kernels import _liger, _rows
 from tunekit.kernels._overlap import await_inputs
 from tunekit.kernels._row_tiles import (
     load,
@@ -20,6 +20,7 @@ from tunekit.kernels._row_tiles import (
     locate,
     pieces,
     row_sum,
+    runs,
     save_pair,
     store,
     within,
@@ -62,6 +63,7 @@ def softmax_backward(
     PHASE: tl.constexpr,
     PARTS: tl.constexpr,
     VECTOR: tl.constexpr,
+    RUN: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -70,12 +72,12 @@ def softmax_backward(
     await_inputs(OVERLAP)
 
     if PHASE == "loop":
-        terms = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        terms = tl.zeros((BLOCK_M, BLOCK_N // RUN), tl.float32)
         for step in tl.range(chunks, num_stages=STAGES):
             at = step * BLOCK_N + col
             grad = load(dy, dy_stride, at, tile, VECTOR, "evict_last")
             share = load(y, y_stride, at, tile, VECTOR, "evict_last")
-            terms += tl.where(within(at, tile, VECTOR), grad * share, 0.0)
+            terms += tl.sum(runs(tl.where(within(at, tile, VECTOR), grad * share, 0.0), RUN), 2)
         dot = row_sum((terms,))
         for step in tl.range(chunks, num_stages=STAGES):
             at = (chunks - 1 - step) * BLOCK_N + col
@@ -123,6 +125,7 @@ KERNEL = _rows.kernel(
     prepare=prepare,
     reference=reference,
     limits={"add": add},
+    peers={"liger": _liger.softmax_backward},
     work=work,
     launches=launches,
 )

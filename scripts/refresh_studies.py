@@ -1,19 +1,28 @@
-"""Measure every kernel's suite on the local GPU, into studies/DEVICE/.
+"""Measure the kernels' suites on the local GPU into studies/DEVICE/, and ship their winners.
 
 python scripts/refresh_studies.py [KERNEL]...
 """
 
-import subprocess
 import sys
 from pathlib import Path
 
 from tunekit import registry
+from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
+from tunekit.search.tuner import Tuner
+from tunekit.store import files, naming, winners
 
 with Machine(None, "measure") as machine:
     folder = Path(__file__).parents[1] / "studies" / machine.device.name
+    for kernel in map(registry.find, sys.argv[1:] or registry.names()):
+        for problem in kernel.suite:
+            task = machine.task(kernel, problem.shape, problem.dtype, problem.options)
+            tuner = Tuner(task, Settings(), machine)
+            tuner.run()
+            study = tuner.study()
+            study.save(folder / f"{naming.stem(task)}.json")
+            rivals = {name: timing.time_us for name, timing in study.baselines.items()}
+            print(naming.stem(task), study.best.time_us, rivals, flush=True)
 
-for name in sys.argv[1:] or registry.names():
-    shapes = [f"--shape={'x'.join(map(str, shape))}" for shape in registry.find(name).suite]
-    command = ["tune", name, *shapes, "--mode=measure", f"--out={folder}/"]
-    subprocess.run([sys.executable, "-m", "tunekit", *command], check=True)
+found = [winner for path in sorted(folder.glob("*.json")) for winner in winners.read(path)]
+files.write_atomically(winners.shipped_path(machine.device.name), winners.encode(found))

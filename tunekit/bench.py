@@ -18,8 +18,10 @@ class Result(Struct, frozen=True):
     config: Config
     # What the study that found the config reported for it.
     study_us: float
-    # tunekit, default, torch and, for a memory-bound kernel, copy.
+    # tunekit, default, torch, the peers and, for a memory-bound kernel, copy or add.
     timings: dict[str, Timing]
+    # Why a rival has no time.
+    failures: dict[str, str]
 
     def speed(self, rival: str) -> float | None:
         """tunekit's speed as a multiple of a rival's."""
@@ -27,16 +29,17 @@ class Result(Struct, frozen=True):
         return theirs.time_us / self.timings["tunekit"].time_us if theirs else None
 
 
-def race(machine: Machine, task: Task, winner: Best) -> Result:
+def race(machine: Machine, task: Task, winner: Best, peers: bool) -> Result:
     assert machine.gpu is not None
-    configs = {"tunekit": winner.config, "default": task.default()}
+    configs = {"tunekit": task.complete(winner.config), "default": task.default()}
     futures = {name: machine.pool.submit(task, config) for name, config in configs.items()}
     builds = {name: future.result() for name, future in futures.items()}
     entrants = {name: build.calls for name, build in builds.items() if build.status == "ok"}
-    outcomes = machine.gpu.race(SampleCase.of(task), entrants)
+    outcomes = machine.gpu.race(SampleCase.of(task, peers), entrants)
     ours = outcomes.get("tunekit", builds["tunekit"])
     if ours.status != "ok":
         what = f"{task.kernel.name} {task.problem.shape_text} with {winner.config}"
         raise TunekitError(f"{what}: {ours.status}: {ours.reason}")
     timings = {name: outcome.timing for name, outcome in outcomes.items() if outcome.timing}
-    return Result(task.kernel.name, task.problem, winner.config, winner.time_us, timings)
+    failures = {name: outcome.reason for name, outcome in outcomes.items() if outcome.reason}
+    return Result(task.kernel.name, task.problem, winner.config, winner.time_us, timings, failures)

@@ -12,7 +12,6 @@ from tunekit.evaluate.case import SampleCase
 from tunekit.evaluate.check import Checker
 from tunekit.model.assess import assess
 
-
 ROW_KERNELS = ["softmax", "layernorm", "softmax_backward", "layernorm_backward"]
 
 

@@ -1,4 +1,4 @@
-"""The right answer is torch's: an error against float64 of at most twice torch's own, plus an ulp."""
+"""Right means an error against float64 of at most twice torch's own, plus an ulp."""
 
 import torch
 from torch.nn import functional

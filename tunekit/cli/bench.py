@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
+from msgspec.structs import replace
 from typer import Argument, Option
 
 from tunekit import registry
@@ -11,8 +12,10 @@ from tunekit.api import NoWinnerError
 from tunekit.bench import Result, race
 from tunekit.cli import console, tune
 from tunekit.cli.options import DeviceName, Json
+from tunekit.core.device import Device
 from tunekit.core.errors import InputError
-from tunekit.core.kernel import Task
+from tunekit.core.kernel import Kernel, Task
+from tunekit.core.problem import Problem
 from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
 from tunekit.store import naming
@@ -28,6 +31,9 @@ def bench(
         Path | None,
         Option(metavar="FOLDER", help="Take the winners from these studies, and do not tune."),
     ] = None,
+    no_peers: Annotated[
+        bool, Option("--no-peers", help="Leave out torch.compile and Liger, which take minutes.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Tune each kernel's suite of shapes, and time the winners beside torch and the limit."""
@@ -38,14 +44,26 @@ def bench(
     with Machine(device, "measure") as machine:
         gpu = machine.device
         for kernel in found:
-            tasks = [machine.task(kernel, shape, None, None) for shape in kernel.suite]
-            rows = [race(machine, task, _winner(task, machine, studies)) for task in tasks]
+            tasks = [machine.task(kernel, p.shape, p.dtype, p.options) for p in _suite(kernel, gpu)]
+            rows = [
+                race(machine, task, _winner(task, machine, studies), not no_peers) for task in tasks
+            ]
             results += rows
             if not json:
-                _show(f"{kernel.name} on {gpu.product}: microseconds, and tunekit's speed", rows)
+                _show(
+                    f"{kernel.name} on {gpu.product}: microseconds, and tunekit's speed",
+                    tasks,
+                    rows,
+                )
     if json:
         card = {"name": gpu.name, "product": gpu.product}
         console.show_json({"device": card, "versions": versions(), "results": results})
+
+
+def _suite(kernel: Kernel, device: Device) -> list[Problem]:
+    """The kernel's suite, in fp16 on a card without bf16."""
+    suite = (p if device.arch.bf16 else replace(p, dtype="float16") for p in kernel.suite)
+    return list(dict.fromkeys(suite))
 
 
 def _winner(task: Task, machine: Machine, folder: Path | None) -> Best:
@@ -62,22 +80,29 @@ def _winner(task: Task, machine: Machine, folder: Path | None) -> Best:
             "measured",
         ):
             raise InputError(f"{path}: not a measured study of {naming.stem(task)}")
-        if study.best and study.best.config not in task.space().configs:
+        if study.best and task.complete(study.best.config) not in task.space().configs:
             raise InputError(f"{path}: its winner is not among the configs for {task.device.name}")
     if study.best is None:
         raise NoWinnerError(study)
     return study.best
 
 
-def _show(title: str, results: Sequence[Result]) -> None:
+def _show(title: str, tasks: Sequence[Task], results: Sequence[Result]) -> None:
     rivals = list(dict.fromkeys(n for r in results for n in r.timings if n != "tunekit"))
 
-    def row(result: Result) -> list[str]:
+    def row(task: Task, result: Result) -> list[str]:
         ours = result.timings["tunekit"]
-        cells = [result.problem.shape_text, f"{ours.time_us:.2f}", f"{ours.spread_us:.2f}"]
+        cells = [
+            naming.stem(task).partition("-")[2],
+            f"{ours.time_us:.2f}",
+            f"{ours.spread_us:.2f}",
+        ]
         for name in rivals:
             theirs = result.timings.get(name)
             cells.append(f"{theirs.time_us:.2f} {result.speed(name):5.2f}x" if theirs else "-")
         return cells
 
-    console.show_table(title, ["shape", "tunekit", "spread", *rivals], map(row, results))
+    console.show_table(title, ["problem", "tunekit", "spread", *rivals], map(row, tasks, results))
+    for task, result in zip(tasks, results, strict=True):
+        for name, reason in result.failures.items():
+            console.note(f"{name} failed on {naming.stem(task)}: {reason}")

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from tunekit.core.config import Config
-from tunekit.core.launch import Descriptor, Launch, Operand, Varying
+from tunekit.core.launch import Descriptor, Fixed, Launch, Operand, Varying
 from tunekit.core.problem import SHORT_DTYPES
 
 
@@ -71,6 +71,8 @@ def _parameter(name: str, value: Any) -> Parameter:
         return Parameter(name, f"tensordesc<{block}>")
     if isinstance(value, float):
         return Parameter(name, "fp32")
+    if isinstance(value, Fixed):
+        return Parameter(name, "constexpr", int(value))
     if value is None or (value == 1 and not isinstance(value, Varying)):
         return Parameter(name, "constexpr", value)
     integer = "i32" if -(2**31) <= value < 2**31 else "i64"

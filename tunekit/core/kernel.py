@@ -40,8 +40,8 @@ class Kernel:
     name: str
     axes: tuple[str, ...]
     default_shape: tuple[int, ...]
-    # The shapes that `bench` runs.
-    suite: tuple[tuple[int, ...], ...]
+    # The problems that `bench` runs.
+    suite: tuple[Problem, ...]
     options: Mapping[str, Option] = field(default_factory=dict)
     knobs: Mapping[str, Domain]
 
@@ -53,6 +53,9 @@ class Kernel:
     prepare: Callable[..., None] | None = None
     # (**operands) -> None, by name: torch calls that move the same bytes and compute nothing.
     limits: Mapping[str, Callable[..., object]] = field(default_factory=dict)
+    # Other people's kernels for `bench`, called as `reference` is. Each raises, or returns
+    # nothing, where it is not installed or does not apply.
+    peers: Mapping[str, Callable[..., Mapping[str, Any]]] = field(default_factory=dict)
     work: Callable[[Problem], Work]
     # (problem, config, device, **operands) -> the launches that compute the outputs.
     launches: Callable[..., Sequence[Launch]]

@@ -66,6 +66,10 @@ class Varying(int):
     """An integer that the binary must not be specialized on, so that one serves all values."""
 
 
+class Fixed(int):
+    """An integer to compile in as a constant, so that the masks that depend on it fold away."""
+
+
 class Launch(Struct, frozen=True):
     """One call of a `@triton.jit` function, with all of its arguments by name."""
 

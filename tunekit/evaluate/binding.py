@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tunekit.core.launch import Descriptor, Operand, Varying
+from tunekit.core.launch import Descriptor, Fixed, Operand, Varying
 
 
 def allocate(operand: Operand, device: torch.device | str) -> Tensor:
@@ -23,6 +23,6 @@ def bind(arguments: Iterable[Any], tensors: Mapping[str, Tensor]) -> list[Any]:
             operand = argument.operand
             geometry = map(list, (operand.shape, operand.strides, argument.block))
             return TensorDescriptor(tensors[operand.name], *geometry)
-        return int(argument) if isinstance(argument, Varying) else argument
+        return int(argument) if isinstance(argument, Varying | Fixed) else argument
 
     return [value(argument) for argument in arguments]

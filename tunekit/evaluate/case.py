@@ -33,6 +33,9 @@ class Case(Protocol):
     def baselines(self) -> Mapping[str, Callable[[Tensors], Any]]:
         """Rivals to time. The one named torch returns outputs, whose error sets the tolerance."""
 
+    def peers(self) -> Mapping[str, Callable[[Tensors], Tensors]]:
+        """Further rivals, which are checked first and may fail."""
+
 
 @dataclass(frozen=True)
 class SampleCase:
@@ -44,13 +47,24 @@ class SampleCase:
     reference: Callable[..., Tensors]
     preparation: Callable[..., None] | None
     limits: Mapping[str, Callable[..., object]]
+    rivals: Mapping[str, Callable[..., Tensors]]
+    with_compile: bool
 
     @classmethod
-    def of(cls, task: Task) -> "SampleCase":
+    def of(cls, task: Task, peers: bool = False) -> "SampleCase":
         kernel, problem = task.kernel, task.problem
         unit = kernel.work(problem).unit
         operands = kernel.operands(problem)
-        return cls(problem, operands, unit, kernel.reference, kernel.prepare, kernel.limits)
+        return cls(
+            problem,
+            operands,
+            unit,
+            kernel.reference,
+            kernel.prepare,
+            kernel.limits,
+            kernel.peers if peers else {},
+            peers,
+        )
 
     def prepare(self, tensors: Tensors) -> None:
         if self.preparation:
@@ -69,6 +83,25 @@ class SampleCase:
         for name, limit in self.limits.items():
             rivals[name] = functools.partial(_by_keyword, limit)
         return rivals
+
+    def peers(self) -> Mapping[str, Callable[[Tensors], Tensors]]:
+        functions: dict[str, Callable[..., Tensors]] = {
+            name: functools.partial(peer, self.problem) for name, peer in self.rivals.items()
+        }
+        if self.with_compile:
+            import torch
+
+            # Or it would give up recompiling after a few shapes.
+            torch.compiler.reset()
+            functions["torch.compile"] = torch.compile(
+                lambda **inputs: self.reference(self.problem, **inputs),
+                mode="max-autotune-no-cudagraphs",
+                dynamic=False,
+            )
+        return {name: functools.partial(self._with_inputs, f) for name, f in functions.items()}
+
+    def _with_inputs(self, function: Callable[..., Tensors], tensors: Tensors) -> Tensors:
+        return function(**self._inputs(tensors))
 
     def _inputs(self, tensors: Tensors) -> Tensors:
         return {o.name: tensors[o.name] for o in self.operands if o.role == "input"}

@@ -14,6 +14,7 @@ from tunekit.core.trial import Timing
 from tunekit.evaluate.binding import allocate, bind
 from tunekit.evaluate.case import Case
 from tunekit.evaluate.check import Checker
+from tunekit.evaluate.child import summarize
 from tunekit.evaluate.probe import properties
 from tunekit.evaluate.remote import Outcome
 from tunekit.evaluate.timing import Replay, Tensors, interleave, sample_sets
@@ -21,6 +22,8 @@ from tunekit.model.catalog import Properties
 
 _SCREEN_ROUNDS = 3
 _RACE_ROUNDS = 15
+# Idle time after each burst, as a multiple of it. Without any, an H200 meets its power limit
+# within 100 ms of GEMM and slows by an eighth, so that a time depends on what ran before it.
 _REST = 1.0
 
 
@@ -71,7 +74,7 @@ class Worker:
 
     def race(self, entrants: Mapping[str, Sequence[Call]]) -> dict[str, Outcome]:
         assert self._stage is not None
-        outcomes, replays = {}, dict(self._stage.baselines)
+        outcomes, replays = dict(self._stage.failed_peers), dict(self._stage.baselines)
         for name, calls in entrants.items():
             run = self._runner(calls)
             if complaint := self._stage.complaint(run):
@@ -114,6 +117,19 @@ class Stage:
         outputs = {name: run(first) for name, run in rivals.items()}
         self._checker = Checker(expected, outputs.pop("torch"), case.unit)
         self.baselines = {name: Replay(run, self.sets).lengthen() for name, run in rivals.items()}
+        self.failed_peers: dict[str, Outcome] = {}
+        for name, peer in case.peers().items():
+            try:
+                results = peer(first)
+            except ImportError:
+                continue
+            except Exception as error:
+                self.failed_peers[name] = Outcome("launch_error", summarize(error))
+                continue
+            if results and (complaint := self._checker.complaint(results)):
+                self.failed_peers[name] = Outcome("wrong", complaint)
+            elif results:
+                self.baselines[name] = Replay(peer, self.sets).lengthen()
 
     def complaint(self, run: Callable[[Tensors], None]) -> str | None:
         self._checker.poison(self.sets[0])

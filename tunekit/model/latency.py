@@ -18,27 +18,29 @@ Bound = Literal["memory", "compute", "latency", "launch"]
 class Constants(Struct, frozen=True, kw_only=True):
     """What no datasheet gives. Set from measurements on an H100, and used for every device."""
 
-    launch_us: float = 1.0
+    launch_us: float = 1.3
     # Shares of the datasheet's figures that real code sustains.
     dram_share: float = 0.92
-    cache_share: float = 0.9
-    matrix_share: float = 0.85
+    cache_share: float = 0.7
+    matrix_share: float = 0.95
+    vector_share: float = 0.7
     # mma.sync on a chip that was built for a newer instruction.
     legacy_mma_share: float = 0.6
     # For one SM.
-    l2_bytes_per_cycle: float = 55.0
-    shared_bytes_per_cycle: float = 128.0
+    l2_bytes_per_cycle: float = 85.0
+    shared_bytes_per_cycle: float = 105.0
     # Latencies.
-    memory_cycles: float = 1100.0
-    step_cycles: float = 150.0
-    reduction_cycles: float = 150.0
-    dispatch_cycles: float = 160.0
+    memory_cycles: float = 1150.0
+    step_cycles: float = 120.0
+    turn_cycles: float = 450.0
+    reduction_cycles: float = 500.0
+    dispatch_cycles: float = 170.0
     # Cycles between two dependent instructions of one warp.
     issue_cycles: float = 2.0
     # Instructions that go with each load or store through a pointer: address, mask, copy.
     access_instructions: float = 6.0
     # Limits that overlap combine as a p-norm: the nearer they are, the more they interfere.
-    overlap: float = 6.0
+    overlap: float = 3.5
 
 
 CONSTANTS = Constants()
@@ -151,7 +153,9 @@ class _Tile:
         other_ops += int(pointers * footprint.tile_store_bytes / footprint.store_width_bytes)
         # A reduction costs each warp five shuffles and adds, and as much again between warps.
         other_ops += footprint.tile_reductions * usage.num_warps * arch.lanes * 12
-        vector_rate = device.tflops["fp32"] * 1e6 / 2 / device.sms / device.clock_mhz
+        vector_rate = (
+            constants.vector_share * device.tflops["fp32"] * 5e5 / device.sms / device.clock_mhz
+        )
         # A few warps cannot issue on every cycle of all four schedulers.
         own_rate = min(vector_rate, usage.num_warps * arch.lanes / constants.issue_cycles)
 
@@ -161,9 +165,12 @@ class _Tile:
         )
 
         own_dot = step_dot * max(4 / usage.num_warps, 1)
-        step_work = _blend(constants, own_dot + step_ops / own_rate, step_transfer)
+        step_work = max(own_dot + step_ops / own_rate, step_transfer)
         self.work_cycles = steps * step_work + other_ops / own_rate + store_transfer
         step_path = step_work + constants.step_cycles * (steps > 1)
+        if usage.matrix_instruction in ("wgmma", "tcgen05"):
+            # The last dot is still running while the loop turns, unless it is a short one.
+            step_path = _blend(constants, step_work, constants.turn_cycles + step_ops / own_rate)
         if pipelined(footprint, arch):
             # With s stages, a load has s - 1 steps in which to arrive.
             wait = (constants.memory_cycles + step_transfer) / (footprint.stages - 1)
@@ -171,6 +178,10 @@ class _Tile:
         else:
             loop = steps * step_path + (steps - 1) * constants.memory_cycles
         reductions = footprint.tile_reductions * constants.reduction_cycles
+        # Only a single dot's pipeline runs on from one tile into the next.
+        loop += constants.memory_cycles * bool(
+            dot and dot.pieces > 1 and footprint.tiles > footprint.programs
+        )
         self.path_cycles = loop + reductions + other_ops / own_rate + store_transfer
 
 

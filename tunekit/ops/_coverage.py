@@ -73,6 +73,12 @@ def hand_over(name: str, reason: str, in_torch: Callable[[], T]) -> T:
     return in_torch()
 
 
+def decline(name: str, reason: str, in_torch: Callable[[], T], *arguments: object) -> T:
+    """As `hand_over`, but what is no tensor at all is a mistake, and gets torch's error."""
+    tensors = all(each is None or isinstance(each, Tensor) for each in arguments)
+    return (hand_over if tensors and arguments[0] is not None else refuse)(name, reason, in_torch)
+
+
 def refuse(name: str, reason: str, in_torch: Callable[[], T]) -> T:
     """For arguments that look invalid: torch goes first, so that the error is its own."""
     result = in_torch()

@@ -14,6 +14,8 @@ from tunekit.ops._op import Op
 from tunekit.runtime.dispatch import Dispatcher, Request, signature
 
 Maybe = Tensor | None
+# The backward kernel's column sums must fit in its scratch memory.
+_LONGEST_BACKWARD = 2**22
 
 
 def _describe(
@@ -172,7 +174,7 @@ def _checked(x: Tensor, row: Sequence[int], weight: Maybe, bias: Maybe, eps: flo
         return functional.layer_norm(x, row, weight, bias, eps)
 
     if reason := _coverage.obstacle(x, weight, bias):
-        return hand_over("layernorm", reason, in_torch)
+        return _coverage.decline("layernorm", reason, in_torch, x, weight, bias)
     if not isinstance(row, tuple | list) or not isinstance(eps, int | float):
         return refuse("layernorm", "normalized_shape or eps has an unusual type", in_torch)
     row = tuple(row)
@@ -190,6 +192,10 @@ def _checked(x: Tensor, row: Sequence[int], weight: Maybe, bias: Maybe, eps: flo
         return refuse("layernorm", "the dtypes do not match", in_torch)
     if x.numel() == 0:
         return in_torch()
+    if needs_grad(x, *affine) and math.prod(row) > _LONGEST_BACKWARD:
+        return hand_over(
+            "layernorm", f"a row of over {_LONGEST_BACKWARD} needs a gradient", in_torch
+        )
     arguments = x, weight, bias, row, float(eps), widen
     y: Tensor = (
         _layer_norm_saving(*arguments)[0] if needs_grad(x, *affine) else _layer_norm(*arguments)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tunekit.core.errors import choose
 from tunekit.ops import _coverage
-from tunekit.ops._coverage import hand_over, needs_grad, refuse
+from tunekit.ops._coverage import needs_grad, refuse
 from tunekit.ops._gemm import ACTIVATIONS, gemm, gemm_into
 
 
@@ -22,7 +22,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     if other is None:
         return in_torch()
     if reason := _obstacle(input, other, out):
-        return hand_over("gemm", reason, in_torch)
+        return _coverage.decline("gemm", reason, in_torch, input, other, out)
     # Autocast leaves a call with `out` alone.
     a, b = (input, other) if out is not None else _autocast(input, other)
     shape = _product_shape(a, b)
@@ -57,7 +57,7 @@ def linear(
     if weight is None:
         return in_torch()
     if reason := _obstacle(input, weight, bias):
-        return hand_over("gemm", reason, in_torch)
+        return _coverage.decline("gemm", reason, in_torch, input, weight, bias)
     x, w, *rest = _autocast(input, weight, *([] if bias is None else [bias]))
     b = rest[0] if rest else None
     if not (x.dim() and w.dim() in (1, 2) and x.shape[-1] == w.shape[-1] and _alike(x, w, b)):

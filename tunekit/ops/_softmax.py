@@ -69,7 +69,7 @@ def softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> T
         and not (input.requires_grad and torch.is_grad_enabled())
     ):
         try:
-            last = (dim == -1 or dim == input.dim() - 1) and not input.is_neg()
+            last = type(dim) is int and (dim == -1 or dim == input.dim() - 1)
             route = last and _FORWARD.routes.get(((dtype,), signature(input)))
         except (RuntimeError, TypeError):
             route = None
@@ -84,7 +84,7 @@ def _checked(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
         return torch.softmax(x, dim, dtype=dtype)
 
     if reason := _coverage.obstacle(x):
-        return hand_over("softmax", reason, in_torch)
+        return _coverage.decline("softmax", reason, in_torch, x)
     rank = max(x.dim(), 1)
     if type(dim) is not int or not -rank <= dim < rank:
         return refuse("softmax", "dim is not an axis", in_torch)

@@ -61,7 +61,9 @@ def signature(tensor: Tensor | None) -> object:
     """All that a route assumes of a tensor, its alignment included."""
     if tensor is None:
         return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+    # A lazily negated view must not pass for the tensor that it views.
+    offset = -1 if tensor.is_neg() else tensor.data_ptr() & 15
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, offset
 
 
 def operand(name: str, tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Operand:

@@ -16,6 +16,7 @@ from tunekit.core.kernel import Task
 from tunekit.core.problem import Problem
 from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
+from tunekit.model import catalog
 from tunekit.model.assess import ranking
 from tunekit.runtime.switches import on_miss
 from tunekit.store import winners
@@ -81,4 +82,10 @@ def predicted(task: Task) -> Iterator[Config]:
 def _ranked(kernel: str, bucket: Problem, device: Device) -> tuple[Config, ...]:
     task = Task(registry.find(kernel), bucket, device)
     verdicts = [verdict for verdict in ranking(task, task.space()) if not verdict.objection]
+    if device == catalog.interpreter():
+        # There each program and each step costs a run of Python, and nothing else matters.
+        footprints = {verdict.config: task.footprint(verdict.config) for verdict in verdicts}
+        verdicts.sort(
+            key=lambda v: (f := footprints[v.config]).tiles * f.steps * (1 + len(f.minor))
+        )
     return tuple(verdict.config for verdict in verdicts[:32])

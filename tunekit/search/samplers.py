@@ -97,12 +97,14 @@ class GuidedSampler(ListSampler):
     """Starts from the model's best configs, and learns where the model is wrong.
 
     The model's error in log time is taken for a Gaussian process in which configs a few knob
-    steps apart err alike. The next config is the one that could most plausibly be the fastest.
-    A config under way already lowers the doubt about its neighbours, so a batch spreads out.
+    steps apart err alike, and so do those that share a knob's value. The next config is the one
+    that could most plausibly be the fastest. A config under way already lowers the doubt about
+    its neighbours, so a batch spreads out.
     """
 
-    # The model's error that varies from config to config, and the part common to all of them.
+    # The model's error: from config to config, for each knob's value, and common to all.
     _ERROR = 0.15
+    _EFFECT = 0.06
     _BIAS = 0.3
     _NOISE = 0.015
     _REACH_STEPS = 5.0
@@ -121,7 +123,7 @@ class GuidedSampler(ListSampler):
         self._columns: list[Floats] = []
         self._errors: dict[int, float] = {}
         self._whitened: list[Floats] = []
-        self._variance = np.full(len(predicted_us), self._ERROR**2 + self._BIAS**2)
+        self._variance = np.full(len(predicted_us), self._covariance(0)[0])
 
     def scores(self) -> Floats:
         mean = self._prior
@@ -138,8 +140,7 @@ class GuidedSampler(ListSampler):
     def chosen(self, position: int) -> None:
         if len(self._asked) == self._MEMORY:
             return
-        steps = self._lattice.distances(self._lattice.points[position])
-        column = self._ERROR**2 * np.exp(-steps / self._REACH_STEPS) + self._BIAS**2
+        column = self._covariance(position)
         # One more step of a Cholesky factorization gives the variance that remains.
         residual = column - sum(row * row[position] for row in self._whitened)
         row = residual / math.sqrt(residual[position] + self._NOISE**2)
@@ -147,6 +148,12 @@ class GuidedSampler(ListSampler):
         self._asked.append(position)
         self._columns.append(column)
         self._whitened.append(row)
+
+    def _covariance(self, position: int) -> Floats:
+        steps = np.abs(self._lattice.points - self._lattice.points[position])
+        nearby = self._ERROR**2 * np.exp(-steps.sum(axis=1) / self._REACH_STEPS)
+        column: Floats = nearby + self._EFFECT**2 * (steps == 0).sum(axis=1) + self._BIAS**2
+        return column
 
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None

@@ -50,6 +50,12 @@ def _merge(peaks: tl.tensor, totals: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _reciprocal(total: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Triton's plain division may be two ulps off, which only an fp32 result can show."""
+    return tl.div_rn(1.0, total) if y.dtype.element_ty == tl.float32 else 1 / total
+
+
+@triton.jit
 def _load_logs(
     x: tl.tensor,
     stride: tl.tensor,
@@ -100,7 +106,7 @@ def softmax(
         for step in tl.range(chunks, num_stages=STAGES):
             at = (chunks - 1 - step) * BLOCK_N + col
             weights = _weigh(load(x, x_stride, at, tile, VECTOR, "evict_first"), peak)
-            store(y, y_stride, at, weights * (1 / total), tile, VECTOR, "evict_first")
+            store(y, y_stride, at, weights * _reciprocal(total, y), tile, VECTOR, "evict_first")
     else:
         ats = pieces(chunk, cols, BLOCK_N, EXTRA_N)
         held = [_load_logs(x, x_stride, at, tile, VECTOR, "") for at in ats]
@@ -114,7 +120,15 @@ def softmax(
             save_pair(partials, peak, total, row, chunk, rows, chunks)
         else:
             for i in tl.static_range(len(ats)):
-                store(y, y_stride, ats[i], _weigh(held[i], peak) * (1 / total), tile, VECTOR, "")
+                store(
+                    y,
+                    y_stride,
+                    ats[i],
+                    _weigh(held[i], peak) * _reciprocal(total, y),
+                    tile,
+                    VECTOR,
+                    "",
+                )
 
 
 def launches(problem: Problem, config: Config, device: Device, **operands: Operand) -> list[Launch]:

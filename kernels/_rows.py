@@ -107,7 +107,8 @@ def launches(
 
 
 def partials(rows: int, chunks: int) -> Operand:
-    return Operand.dense("partials", (rows, 2, chunks), "float32", "scratch")
+    """Room for two pairs of numbers about each chunk."""
+    return Operand.dense("partials", (2, rows, 2, chunks), "float32", "scratch")
 
 
 def parts(chunks: int, config: Config, device: Device) -> int:

@@ -1,8 +1,8 @@
 """Layer normalization of each row: y = (x - mean) / sqrt(variance + eps) * weight + bias.
 
 It reads x and writes y once, with about eight flops an element, so memory is its limit.
-The statistics are in fp32 and are taken around the row's first value: a large common offset
-then costs no precision, and a constant row comes out as exactly the bias.
+The statistics are in fp32, and come from the gaps between the values and a first estimate of
+their mean. So a large common offset costs no precision, and a constant row gives the bias.
 """
 
 from typing import TYPE_CHECKING
@@ -45,12 +45,18 @@ def reference(
 
 
 @triton.jit
-def _moments(held: tl.tensor, count: tl.tensor, tile: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """The mean of each row of some (columns, values), and its sum of squares around that mean."""
-    # Padding must enter neither.
-    mean = row_sum([tl.where(within(h[0], tile, VECTOR), h[1], 0.0) for h in held]) / count
-    centered = [tl.where(within(h[0], tile, VECTOR), h[1] - mean, 0.0) for h in held]
-    return mean, row_sum([gap * gap for gap in centered])
+def _gaps(
+    at: tl.tensor, values: tl.tensor, center: tl.tensor, tile: tl.tensor, VECTOR: tl.constexpr
+) -> tl.tensor:
+    """Zero outside the row, so that padding enters no sum."""
+    return tl.where(within(at, tile, VECTOR), values - center, 0.0)
+
+
+@triton.jit
+def _moments(gaps: tl.tensor, powers: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """From pieces of gaps and of their squares: the mean gap, and the squares around it."""
+    mean = row_sum(gaps) / count
+    return mean, tl.maximum(row_sum(powers) - mean * mean * count, 0.0, tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -102,54 +108,57 @@ def layernorm(
     row, lead, chunk, chunks = locate(cols, x_stride, BLOCK_M, BLOCK_N, VECTOR, PHASE)
     tile, col = (row, lead, rows, cols), tl.arange(0, BLOCK_N)[None, :]
     await_inputs(OVERLAP)
-    first = tl.load(x + row * x_stride, row < rows).to(tl.float32)
 
     if PHASE == "loop":
-        # Around the first chunk's mean, sums of gaps and of squares cancel little, and each
-        # thread can keep its own until the loop ends.
+        # The first chunk gives the center. Each thread keeps its own sums until the loop ends.
         values = load(x, x_stride, col, tile, VECTOR, "evict_last")
-        first += row_sum((tl.where(within(col, tile, VECTOR), values - first, 0.0),)) / BLOCK_N
-        gaps = runs(tl.where(within(col, tile, VECTOR), values - first, 0.0), RUN)
+        center = row_sum((_gaps(col, values, 0.0, tile, VECTOR),)) / (BLOCK_N - lead)
+        gaps = runs(_gaps(col, values, center, tile, VECTOR), RUN)
         sums, powers = tl.sum(gaps, 2), tl.sum(gaps * gaps, 2)
         for step in tl.range(1, chunks, num_stages=STAGES):
             at = step * BLOCK_N + col
             values = load(x, x_stride, at, tile, VECTOR, "evict_last")
-            gaps = runs(tl.where(within(at, tile, VECTOR), values - first, 0.0), RUN)
+            gaps = runs(_gaps(at, values, center, tile, VECTOR), RUN)
             sums += tl.sum(gaps, 2)
             powers += tl.sum(gaps * gaps, 2)
-        mean = row_sum((sums,)) / cols
-        squares = tl.maximum(row_sum((powers,)) - mean * mean * cols, 0.0, tl.PropagateNan.ALL)
+        mean, squares = _moments((sums,), (powers,), cols)
         rstd = tl.rsqrt(squares / cols + eps)
         for step in tl.range(chunks, num_stages=STAGES):
             at = (chunks - 1 - step) * BLOCK_N + col
-            values = load(x, x_stride, at, tile, VECTOR, "evict_first") - first
+            values = load(x, x_stride, at, tile, VECTOR, "evict_first") - center
             result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR, SPREAD)
             store(y, y_stride, at, result, tile, VECTOR, "evict_first")
     else:
         ats = pieces(chunk, cols, BLOCK_N, EXTRA_N)
-        held = [(at, load(x, x_stride, at, tile, VECTOR, "") - first) for at in ats]
+        held = [(at, load(x, x_stride, at, tile, VECTOR, "")) for at in ats]
         if PHASE == "finish":
-            means, parts = load_pairs(partials, row, rows, chunks, PARTS, 0.0)
+            centers, parts = load_pairs(partials, row, rows, chunks, PARTS, 0.0)
+            means, _ = load_pairs(partials + 2 * rows * chunks, row, rows, chunks, PARTS, 0.0)
             starts = tl.minimum(tl.arange(0, PARTS)[None, :], chunks) * BLOCK_N
             counts = tl.minimum(tl.maximum(cols - starts, 0), BLOCK_N)
-            mean = tl.sum(means * counts, 1, keep_dims=True) / cols
-            squares = tl.sum(parts + (means - mean) * (means - mean) * counts, 1, keep_dims=True)
-        elif PHASE == "summarize":
-            count = tl.minimum(cols - chunk * BLOCK_N, BLOCK_N)
-            mean, squares = _moments(held, count, tile, VECTOR)
-            save_pair(partials, mean, squares, row, chunk, rows, chunks)
+            center = row_sum((centers * counts,)) / cols
+            means += centers - center
+            mean, squares = _moments((means * counts,), (parts + means * means * counts,), cols)
         else:
-            mean, squares = _moments(held, cols, tile, VECTOR)
+            count = tl.minimum(cols - chunk * BLOCK_N, BLOCK_N) if PHASE == "summarize" else cols
+            center = row_sum([_gaps(h[0], h[1], 0.0, tile, VECTOR) for h in held]) / count
+            apart = [_gaps(h[0], h[1], center, tile, VECTOR) for h in held]
+            mean, squares = _moments(apart, [gap * gap for gap in apart], count)
         rstd = tl.rsqrt(squares / cols + eps)
-        for i in tl.static_range(0 if PHASE == "summarize" else len(held)):
-            at, values = held[i]
-            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR, SPREAD)
-            store(y, y_stride, at, result, tile, VECTOR, "")
+        if PHASE == "summarize":
+            save_pair(partials, center, squares, row, chunk, rows, chunks)
+            save_pair(partials + 2 * rows * chunks, mean, mean, row, chunk, rows, chunks)
+        else:
+            for i in tl.static_range(len(held)):
+                at, values = held[i]
+                normal = (values - center - mean) * rstd
+                result = _affine(normal, weight, bias, at, tile, VECTOR, SPREAD)
+                store(y, y_stride, at, result, tile, VECTOR, "")
 
     # Inference asks for no rows of these, and so shares its binary with training.
     if PHASE != "summarize":  # noqa: SIM102 (the first is decided when compiling)
         if (stats_rows > 0) & (chunk == 0):
-            tl.store(stats + row, first + mean, row < rows)
+            tl.store(stats + row, center + mean, row < rows)
             tl.store(stats + rows + row, rstd, row < rows)
 
 

@@ -6,7 +6,7 @@ python scripts/refresh_studies.py [KERNEL]...
 import sys
 from pathlib import Path
 
-from tunekit import registry
+from tunekit import load, registry
 from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
 from tunekit.search.tuner import Tuner
@@ -22,7 +22,8 @@ with Machine(None, "measure") as machine:
             study = tuner.study()
             study.save(folder / f"{naming.stem(task)}.json")
             rivals = {name: timing.time_us for name, timing in study.baselines.items()}
-            print(naming.stem(task), study.best.time_us, rivals, flush=True)
+            print(naming.stem(task), study.best and study.best.time_us, rivals, flush=True)
 
-found = [winner for path in sorted(folder.glob("*.json")) for winner in winners.read(path)]
+studies = map(load, sorted(folder.glob("*.json")))
+found = [winners.Winner.of(study) for study in studies if study.best]
 files.write_atomically(winners.shipped_path(machine.device.name), winners.encode(found))

@@ -64,6 +64,11 @@ def test_softmax_without_a_dim(shape):
     torch.testing.assert_close(tunekit.nn.Softmax()(randn(*shape)), nn.Softmax()(randn(*shape)))
 
 
+def test_unpatching_reaches_a_module_that_was_parametrized_since():
+    module = nn.utils.parametrizations.weight_norm(tunekit.patch(nn.Linear(4, 4)))
+    assert type(tunekit.unpatch(module)).forward is nn.Linear.forward
+
+
 def test_only_modules_are_patched():
     with pytest.raises(tunekit.InputError, match="not a dict"):
         tunekit.patch({})

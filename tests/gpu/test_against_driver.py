@@ -26,7 +26,8 @@ def test_registers_and_blocks_equal_the_drivers(pool, kernel, shape, count):
         build = future.result()
         assert build.status == "ok", build.reason
         ours = assess(task, build.config, build.usage).resources
-        loaded, blocks = compat.load_binary(build.calls[0].binary), ctypes.c_int()
+        main = [launch.main for launch in task.launches(build.config)].index(True)
+        loaded, blocks = compat.load_binary(build.calls[main].binary), ctypes.c_int()
         error = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
             ctypes.byref(blocks),
             ctypes.c_void_p(loaded.function),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.ops.compare import FLOATS, TORCHS, assert_as_good, check, randn
 from tests.support import DEVICE
 from tunekit import ops
+from tunekit.runtime.plan import Plan
 
 pytestmark = pytest.mark.usefixtures("strict")
 # The bound leaves fp32 one ulp for a sum in another order, which a few values can exceed by chance.
@@ -112,6 +113,29 @@ def test_layer_norm_of_offset_and_constant_rows():
     arguments = x, (300,), randn(300), randn(300, seed=1)
     truth = TORCHS[ops.layer_norm](x.double(), (300,), *(t.double() for t in arguments[2:]))
     assert_as_good(ops.layer_norm(*arguments), TORCHS[ops.layer_norm](*arguments), truth)
+
+
+def test_layer_norm_with_an_outlier_in_its_first_column():
+    x, weight = randn(4, 4096), torch.ones(4096, device=DEVICE)
+    x[:, 0], weight[0] = 3e3, 1e-3
+    truth = TORCHS[ops.layer_norm](x.double(), (4096,), weight.double())
+    assert_as_good(
+        ops.layer_norm(x, (4096,), weight), TORCHS[ops.layer_norm](x, (4096,), weight), truth
+    )
+
+
+def test_a_shared_matrix_gets_one_gradient_and_not_one_for_each_batch(monkeypatch):
+    sizes, call = [], Plan.__call__
+
+    def spy(plan, *inputs):
+        outputs = call(plan, *inputs)
+        sizes.append(outputs[0].numel())
+        return outputs
+
+    monkeypatch.setattr(Plan, "__call__", spy)
+    weight = randn(16, 16).requires_grad_()
+    ops.matmul(weight, randn(8, 16, 2)).sum().backward()
+    assert sizes == [8 * 16 * 2, 16 * 16]
 
 
 @pytest.mark.parametrize(

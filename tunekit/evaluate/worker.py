@@ -121,15 +121,14 @@ class Stage:
         for name, peer in case.peers().items():
             try:
                 results = peer(first)
+                if results and (complaint := self._checker.complaint(results)):
+                    self.failed_peers[name] = Outcome("wrong", complaint)
+                elif results:
+                    self.baselines[name] = Replay(peer, self.sets).lengthen()
             except ImportError:
-                continue
+                pass
             except Exception as error:
                 self.failed_peers[name] = Outcome("launch_error", summarize(error))
-                continue
-            if results and (complaint := self._checker.complaint(results)):
-                self.failed_peers[name] = Outcome("wrong", complaint)
-            elif results:
-                self.baselines[name] = Replay(peer, self.sets).lengthen()
 
     def complaint(self, run: Callable[[Tensors], None]) -> str | None:
         self._checker.poison(self.sets[0])

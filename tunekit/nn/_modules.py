@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from tunekit import ops
 from tunekit.core.errors import InputError
@@ -41,7 +42,13 @@ def patch(model: Model) -> Model:
 
 def unpatch(model: Model) -> Model:
     """Make a model's tunekit modules torch's again, in place."""
-    return _reclass(model, {ours: theirs for theirs, ours in _OURS.items()})
+    theirs = {ours: theirs for theirs, ours in _OURS.items()}
+    for module in _reclass(model, theirs).modules():
+        # A parametrization, such as weight_norm, makes a subclass for the one module.
+        base = type(module).__base__
+        if base in theirs and parametrize.is_parametrized(module):
+            type(module).__bases__ = (theirs[base],)
+    return model
 
 
 def _reclass(model: Model, classes: Mapping[type, type]) -> Model:

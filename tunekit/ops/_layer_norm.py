@@ -177,6 +177,8 @@ def _checked(x: Tensor, row: Sequence[int], weight: Maybe, bias: Maybe, eps: flo
         return _coverage.decline("layernorm", reason, in_torch, x, weight, bias)
     if not isinstance(row, tuple | list) or not isinstance(eps, int | float):
         return refuse("layernorm", "normalized_shape or eps has an unusual type", in_torch)
+    if any(isinstance(size, float) for size in row):
+        return refuse("layernorm", "normalized_shape holds a float", in_torch)
     row = tuple(row)
     affine = [tensor for tensor in (weight, bias) if tensor is not None]
     if (

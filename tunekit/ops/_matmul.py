@@ -31,6 +31,10 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     if a.numel() == 0 or b.numel() == 0:
         return in_torch()
 
+    if a.dim() <= 2 < b.dim() and needs_grad(a):
+        # Broadcast, `a` would get a gradient for each batch. Transposed, the batches are rows.
+        return matmul(b.mT, a.t()).mT.contiguous() if a.dim() == 2 else matmul(b.mT, a)
+
     a, b = _as_batches(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b)
     if out is None:
         c: Tensor = gemm(a, b, None, "none")

@@ -65,5 +65,5 @@ def gemm_add_parts(
         # Four loads in flight at a time.
         for offset in tl.static_range(4):
             split = first + offset
-            total += tl.load(parts + split * size + at, (at < size) & (split < splits), 0.0)
+            total += tl.load(parts + split * size + at, at < tl.where(split < splits, size, 0), 0.0)
     tl.store(c + at, finish(total, bias, at % N, N, ACTIVATION, FAST), at < size)

@@ -136,9 +136,9 @@ def add_sums(
         )
     result = tl.sum(total, 0)
     if dweight is not None:
-        tl.store(dweight + col, result, (col < cols) & (which == 0))
+        tl.store(dweight + col, result, col < cols * (1 - which))
     if dbias is not None:
-        tl.store(dbias + col, result, (col < cols) & (which == 1))
+        tl.store(dbias + col, result, col < cols * which)
 
 
 def launches(

@@ -7,6 +7,7 @@ to start from a daemon. Messages are pickled over a private socket pair.
 import contextlib
 import importlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -123,5 +124,7 @@ def summarize(error: BaseException) -> str:
         error = error.__cause__
     text = str(getattr(error, "error_message", None) or error)
     lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
-    line = next((line for line in lines if "ptxas fatal" in line), lines[0] if lines else "")
+    line = next(
+        (line for line in lines if re.match(r"ptxas\S* fatal", line)), lines[0] if lines else ""
+    )
     return (line if isinstance(error, TunekitError) else f"{type(error).__name__}: {line}")[:400]

@@ -16,7 +16,7 @@ Bound = Literal["memory", "compute", "latency", "launch"]
 
 
 class Constants(Struct, frozen=True, kw_only=True):
-    """What no datasheet gives. Set from measurements on an H100, and used for every device."""
+    """What no datasheet gives. Set from timings on an H200, and used for every device."""
 
     launch_us: float = 1.3
     # Shares of the datasheet's figures that real code sustains.

@@ -133,3 +133,11 @@ def test_a_link_stays_a_link_and_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(tunekit.InputError, match="not a regular file"):
         study.save(tmp_path / "pipe")
+
+
+def test_the_shipped_winners_are_those_of_the_committed_studies():
+    from tunekit.store import winners
+
+    paths = sorted((ROOT / "studies" / "h100-sxm").glob("*.json"))
+    assert paths
+    assert winners.shipped("h100-sxm") == tuple(winners.Winner.of(tunekit.load(p)) for p in paths)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tunekit.kernels._gemm_epilogue import finish
+from tunekit.kernels._gemm_prefetch import prefetch_block, prefetch_descriptor
 from tunekit.kernels._overlap import await_inputs
 
 
@@ -95,6 +96,21 @@ def gemm_tiled(
 
 
 @triton.jit
+def _operands(
+    layer: tl.tensor,
+    batches: tl.tensor,
+    steps: tl.tensor,
+    LAYERED: tl.constexpr,
+    A_BATCHED: tl.constexpr,
+    B_BATCHED: tl.constexpr,
+) -> tl.tensor:
+    """A layer's matrices of A and of B, and its first step along K."""
+    a_batch = layer % batches if A_BATCHED else 0
+    b_batch = layer % batches if B_BATCHED else 0
+    return a_batch, b_batch, layer // batches * steps if LAYERED else 0
+
+
+@triton.jit
 def _load(
     source: tl.tensor, batch: tl.tensor, row: tl.tensor, col: tl.tensor, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
@@ -165,6 +181,7 @@ def gemm_persistent(
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
     C_TMA: tl.constexpr,
+    MAP_PITCH: tl.constexpr,
     PRECISION: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FAST: tl.constexpr,
@@ -175,14 +192,26 @@ def gemm_persistent(
     The engine pads and clips at the edges, so no load is masked. Flattening the two loops lets
     the pipeline fetch the next tile's operands while this one is stored. A second dot, EXTRA_N
     wide, makes widths such as 192 that divide some outputs evenly among the SMs.
+
+    The descriptors come first among the arguments, MAP_PITCH apart among the PTX parameters.
     """
+    if MAP_PITCH:
+        layer, row, col = _locate(
+            tl.program_id(0), M, N, BLOCK_M, BLOCK_N + EXTRA_N, GROUP_M, LAYERED
+        )
+        for descriptor in tl.static_range(3 if EXTRA_N else 2):
+            prefetch_descriptor(descriptor * MAP_PITCH)
+        a_batch, b_batch, first = _operands(layer, batches, steps, LAYERED, A_BATCHED, B_BATCHED)
+        # More than two steps would hold up the loads that follow.
+        for ahead in tl.static_range(2):
+            k = (first + ahead) * BLOCK_K
+            prefetch_block(0, a_batch, row, k, A_TRANSPOSED)
+            prefetch_block(MAP_PITCH, b_batch, k, col, B_TRANSPOSED)
     await_inputs(OVERLAP)
     # With two dots in a flattened loop, ptxas makes every wgmma wait for the one before.
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=EXTRA_N == 0):
         layer, row, col = _locate(tile, M, N, BLOCK_M, BLOCK_N + EXTRA_N, GROUP_M, LAYERED)
-        a_batch = layer % batches if A_BATCHED else 0
-        b_batch = layer % batches if B_BATCHED else 0
-        first = layer // batches * steps if LAYERED else 0
+        a_batch, b_batch, first = _operands(layer, batches, steps, LAYERED, A_BATCHED, B_BATCHED)
 
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         extra = tl.zeros((BLOCK_M, max(EXTRA_N, 1)), tl.float32)

@@ -150,15 +150,18 @@ def _orders(problem: Problem, device: Device, height: int, width: int) -> Iterat
     """The orders of tiles, and the splits of K, for tiles of this size."""
     m, n, _ = problem.shape
     tiles = count_tiles(problem, height, width)
-    # The order matters only if the tiles form a grid and do not all run at once.
-    ordered = tiles > device.sms and m > height and n > width
-    for group in ((1, 8, 16) if m > 8 * height else (1, 8)) if ordered else (1,):
+    grid = m > height and n > width
+    # In a single wave, neighbours should share a panel of the larger operand: it is up to a
+    # fifth faster on an H100. With more waves the best order also depends on what stays in L2.
+    neighbourly = 8 if grid and n > m else 1
+    groups = (1, 8, 16) if m > 8 * height else (1, 8)
+    for group in groups if grid and tiles > device.sms else (neighbourly,):
         yield Config(GROUP_M=group, SPLIT_K=1)
     if tiles < 0.85 * device.sms:
         # As many splits as fill one, two or three waves.
         for splits in sorted({min(waves * device.sms // tiles, 64) for waves in (1, 2, 3)} - {1}):
             if _parts_bytes(problem, splits) <= MAX_SCRATCH_BYTES:
-                yield Config(GROUP_M=8 if m > height and n > width else 1, SPLIT_K=splits)
+                yield Config(GROUP_M=neighbourly, SPLIT_K=splits)
 
 
 def default(problem: Problem, device: Device) -> Config:

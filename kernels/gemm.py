@@ -7,6 +7,7 @@ their epilogue, a config's tiling and footprint, and the search space.
 
 from typing import TYPE_CHECKING, Any
 
+from tunekit.compat.triton import descriptor_parameters
 from tunekit.core.arithmetic import bucket, cdiv, next_power_of_2
 from tunekit.core.config import Config
 from tunekit.core.device import Device
@@ -17,7 +18,15 @@ from tunekit.core.space import FLAG, Count, OneOf
 from tunekit.kernels import _gemm_space
 from tunekit.kernels._gemm_epilogue import gemm_add_parts
 from tunekit.kernels._gemm_programs import gemm_persistent, gemm_tiled
-from tunekit.kernels._gemm_tiling import PARTS_BLOCK, Tiling, footprint, transposed, unit, work
+from tunekit.kernels._gemm_tiling import (
+    PARTS_BLOCK,
+    Tiling,
+    footprint,
+    load_widths,
+    transposed,
+    unit,
+    work,
+)
 from tunekit.kernels._overlap import overlaps
 
 if TYPE_CHECKING:
@@ -84,8 +93,12 @@ def launches(
         "LAYERED": tiling.layers > 1,
         "PRECISION": "tf32" if unit(problem, device) == "tf32" else "ieee",
     }
-    build = _persistent if config["variant"] == "persistent" else _tiled
-    plan = [build(problem, config, tiling, a, b, arguments)]
+    if config["variant"] == "tiled":
+        plan = [_tiled(problem, config, tiling, a, b, arguments)]
+    else:
+        # Prefetching has been measured on Hopper alone.
+        arguments["MAP_PITCH"] = descriptor_parameters(3) if device.arch.sm == 90 else 0
+        plan = [_persistent(problem, config, tiling, a, b, arguments)]
     if parts:
         knobs = Config(BLOCK=PARTS_BLOCK, num_warps=4)
         epilogue |= {"parts": parts, "splits": Varying(tiling.splits), "size": c.span}
@@ -166,6 +179,14 @@ def _bucket(problem: Problem) -> Problem:
     return Problem(shape, problem.dtype, problem.options.replace(batch=batch))
 
 
+def _wins_untuned(problem: Problem) -> bool:
+    """cuBLAS is tuned already, but is slow on an odd N and fuses only relu and gelu_tanh."""
+    _, n, k = problem.shape
+    # A second pass over C costs torch a share of its time that shrinks as K grows.
+    fused = problem.options["activation"] in ("gelu", "silu") and k <= 2048
+    return problem.item_bytes == 2 and min(load_widths(problem)) == 16 and (n % 2 == 1 or fused)
+
+
 _CUBE = (4096, 4096, 4096)
 _SHAPES = [
     _CUBE,
@@ -202,6 +223,7 @@ KERNEL = Kernel(
         "precision": Option("ieee", OneOf(("ieee", "tf32")), dtypes=("float32",)),
     },
     bucket=_bucket,
+    wins_untuned=_wins_untuned,
     knobs=_gemm_space.KNOBS,
     operands=operands,
     reference=reference,

@@ -102,6 +102,7 @@ def layernorm(
     VECTOR: tl.constexpr,
     RUN: tl.constexpr,
     SPREAD: tl.constexpr,
+    HOLD: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -111,9 +112,9 @@ def layernorm(
 
     if PHASE == "loop":
         # The first chunk gives the center. Each thread keeps its own sums until the loop ends.
-        values = load(x, x_stride, col, tile, VECTOR, "evict_last")
-        center = row_sum((_gaps(col, values, 0.0, tile, VECTOR),)) / (BLOCK_N - lead)
-        gaps = runs(_gaps(col, values, center, tile, VECTOR), RUN)
+        head = load(x, x_stride, col, tile, VECTOR, "evict_last")
+        center = row_sum((_gaps(col, head, 0.0, tile, VECTOR),)) / (BLOCK_N - lead)
+        gaps = runs(_gaps(col, head, center, tile, VECTOR), RUN)
         sums, powers = tl.sum(gaps, 2), tl.sum(gaps * gaps, 2)
         for step in tl.range(1, chunks, num_stages=STAGES):
             at = step * BLOCK_N + col
@@ -123,7 +124,11 @@ def layernorm(
             powers += tl.sum(gaps * gaps, 2)
         mean, squares = _moments((sums,), (powers,), cols)
         rstd = tl.rsqrt(squares / cols + eps)
-        for step in tl.range(chunks, num_stages=STAGES):
+        if HOLD:
+            # It is the chunk that L2 would lose first, so it has waited in registers.
+            result = _affine((head - center - mean) * rstd, weight, bias, col, tile, VECTOR, SPREAD)
+            store(y, y_stride, col, result, tile, VECTOR, "evict_first")
+        for step in tl.range(chunks - HOLD, num_stages=STAGES):
             at = (chunks - 1 - step) * BLOCK_N + col
             values = load(x, x_stride, at, tile, VECTOR, "evict_first") - center
             result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR, SPREAD)
@@ -193,6 +198,8 @@ def launches(
         stats=stats or Operand.dense(y.name, (1,), "float32", "output"),
         stats_rows=Varying(x.shape[0] if stats else 0),
         eps=eps,
+        # With fewer chunks, L2 still has the first, and the registers are better left free.
+        HOLD=int(x.shape[1] >= 4 * config.count("BLOCK_N") and not config["SPLIT"]),
         SPREAD=narrowest * ITEM_BYTES[x.dtype] < threads * width,
     )
 

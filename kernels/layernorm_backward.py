@@ -83,7 +83,10 @@ def layernorm_backward(
     dweight = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     dbias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     groups = tl.num_programs(0) // chunks
-    for block in tl.range(group, tl.cdiv(rows, BLOCK_M), groups, num_stages=STAGES):
+    blocks = tl.cdiv(rows, BLOCK_M)
+    for turn in tl.range(group, blocks, groups, num_stages=STAGES):
+        # The first launch goes backwards, so that the second finds its first rows in L2.
+        block = blocks - 1 - turn if PHASE == "summarize" else turn
         row = tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         inside = (row < rows) & (col < cols)
         # Padding has a gradient of zero, and so adds nothing to any sum.

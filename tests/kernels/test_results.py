@@ -82,6 +82,7 @@ def test_persistent_gemm_with_ragged_edges(layout, split):
         ((8, 577), {"REALIGN": True, "BLOCK_N": 512, "EXTRA_N": 128}),
         ((5, 768), {"BLOCK_M": 2, "BLOCK_N": 512, "EXTRA_N": 256}),
         ((3, 5000), {"SPLIT": True, "BLOCK_N": 1024}),
+        ((3, 5000), {"BLOCK_N": 1024}),
     ],
 )
 def test_realigned_and_split_rows(kernel, dtype, shape, knobs):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support import make_task
@@ -45,3 +47,11 @@ def test_each_vendor_has_its_own_cap():
     nvidia, amd = (make_task("gemm", device=name).space().knobs for name in ("l4", "mi250x"))
     assert nvidia.keys() - amd.keys() == {"maxnreg"}
     assert amd.keys() - nvidia.keys() == {"waves_per_eu"}
+
+
+def test_gemm_prefetches_through_parameters_that_are_tensor_maps(pool):
+    task = make_task("gemm", (2048, 768, 3072), bias=True)
+    config = task.default().replace(variant="persistent", programs_per_sm=1, EXTRA_N=64)
+    ptx = pool.listing(task, config, "ptx")
+    named = set(re.findall(r"mov\.b64 map, (\w+);", ptx))
+    assert named == set(re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", ptx)[:3])

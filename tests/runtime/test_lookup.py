@@ -128,3 +128,50 @@ def test_4096_row_counts_need_at_most_16_binaries(kernel, rest):
         configs = [found.config for found in lookup.stored(task)] or [next(lookup.predicted(task))]
         sources.update(map(specialize, task.launches(configs[0])))
     assert len(sources) <= 16
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The problems that the ops ask about, each of which torch is said to be faster at."""
+    asked = []
+    monkeypatch.setattr(lookup, "beats_torch", lambda task, _: asked.append(task.problem) or False)
+    return asked
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_a_product_goes_to_torch_whole_if_its_gradients_would_too(layout, products, monkeypatch):
+    a = randn(8, 24) if layout[0] == "n" else randn(24, 8).t()
+    b = randn(24, 16) if layout[1] == "n" else randn(16, 24).t()
+    leaves = a.requires_grad_(), b.requires_grad_()
+    assert type(ops.matmul(*leaves).grad_fn) is type(torch.matmul(*leaves).grad_fn)
+    foreseen = products.copy()
+    assert type(ops.matmul(*leaves).grad_fn) is type(torch.matmul(*leaves).grad_fn)
+    assert products == foreseen
+
+    products.clear()
+    monkeypatch.setenv("TUNEKIT_STRICT", "1")
+    c = ops.matmul(*leaves)
+    assert "Tunekit" in type(c.grad_fn).__name__
+    c.backward(randn(8, 16))
+    assert products == foreseen
+
+
+def test_a_linear_left_to_torch_keeps_its_activation(products):
+    x, weight = randn(2, 4, 24), randn(16, 24).requires_grad_()
+    for _ in range(2):
+        assert torch.equal(ops.linear(x, weight, activation="relu"), (x @ weight.t()).relu())
+    assert len(products) == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "ours"),
+    [
+        ((512, 768, 768), {}, False),
+        ((512, 50257, 768), {}, True),
+        ((512, 50257, 767), {}, False),
+        ((512, 3072, 768), {"activation": "gelu"}, True),
+        ((512, 3072, 768), {"activation": "relu"}, False),
+    ],
+)
+def test_an_untuned_gemm_is_ours_only_where_cublas_is_weak(shape, options, ours):
+    assert lookup.beats_torch(make_task("gemm", shape, **options), []) == ours

@@ -113,6 +113,15 @@ def descriptor_maker(descriptor: Descriptor) -> Callable[[Any], Any]:
     return make
 
 
+def descriptor_parameters(rank: int) -> int:
+    """The PTX parameters that a descriptor becomes: its tensor map, shape and strides.
+
+    0 for a Triton that is newer than the tests have seen.
+    """
+    release = tuple(map(int, triton.__version__.split(".")[:2]))
+    return 1 + 2 * rank if release <= (3, 9) else 0
+
+
 def cuobjdump(cubin: bytes, flag: str) -> str:
     """What Triton's bundled cuobjdump says of a cubin."""
     tools = triton.knobs.nvidia

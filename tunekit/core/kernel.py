@@ -68,6 +68,8 @@ class Kernel:
     unsupported: Callable[[Problem, Config, Device], str | None] = lambda *_: None
     # The problem that stands for all those that should share a winner and its binaries.
     bucket: Callable[[Problem], Problem] = lambda problem: problem
+    # Whether the model's pick can be expected to beat torch, before anything is measured.
+    wins_untuned: Callable[[Problem], bool] = lambda _: True
 
     def problem(
         self,

@@ -17,6 +17,10 @@ Role = Literal["input", "output", "scratch"]
 MAX_SCRATCH_BYTES = 64 * 2**20
 
 
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Operand(Struct, frozen=True):
     """Stands for a tensor, which is supplied under `name` at launch."""
 
@@ -36,8 +40,7 @@ class Operand(Struct, frozen=True):
         dtype: str,
         role: Role = "input",
     ) -> "Operand":
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(name, tuple(shape), strides, dtype, role)
+        return cls(name, tuple(shape), dense_strides(shape), dtype, role)
 
     @property
     def span(self) -> int:

@@ -32,16 +32,19 @@ def sample_sets(operands: Sequence[Operand], device: torch.device) -> list[Tenso
     count = min(cdiv(_L2_MULTIPLE * l2_bytes, input_bytes), _MAX_SETS)
     count = min(count, cdiv(_MAX_ROTATION_BYTES, set_bytes))
 
+    # Each tensor starts on the boundary that torch's allocator would give it.
+    pitches = [round_up(operand.size_bytes, 512) for operand in operands]
+    # One block holds all. With a block for each operand, a kernel of a few microseconds gains or
+    # loses up to 6% by where the blocks happen to lie, and does so in every set alike.
+    memory = torch.empty(count, sum(pitches), dtype=torch.uint8, device=device)
     generator = torch.Generator(device).manual_seed(0)
     sets: list[Tensors] = [{} for _ in range(count)]
-    for operand in operands:
-        # Each starts on the boundary that torch's allocator would give it.
-        pitch = round_up(operand.span, 256)
-        memory = torch.empty(count * pitch, dtype=getattr(torch, operand.dtype), device=device)
+    for operand, share in zip(operands, torch.split(memory, pitches, dim=1), strict=True):
+        values = share.view(getattr(torch, operand.dtype))
         if operand.role == "input":
-            memory.normal_(generator=generator)
-        for index, tensors in enumerate(sets):
-            tensors[operand.name] = memory.as_strided(operand.shape, operand.strides, index * pitch)
+            values.normal_(generator=generator)
+        for tensors, own in zip(sets, values, strict=True):
+            tensors[operand.name] = own.as_strided(operand.shape, operand.strides)
     return sets
 
 

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_OR_NONE = (*PLAIN, type(None))
 INTERPRETED = interpreting()
 
 

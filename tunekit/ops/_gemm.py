@@ -1,5 +1,6 @@
 """The product of two matrices, or of two batches of equal length: its kernel call and autograd."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from tunekit.core.launch import Operand
 from tunekit.ops import _coverage, _rows
 from tunekit.ops._op import Op
 from tunekit.runtime.dispatch import Dispatcher, Request, Unfit, operand
+from tunekit.runtime.plan import Plan
 
 ACTIVATIONS: dict[str, Any] = {
     "none": lambda x: x,
@@ -75,19 +77,47 @@ def _in_torch(
 _GEMM = Dispatcher("gemm", _describe, _in_torch)
 
 
-def _tf32(a: Tensor) -> bool:
+def allows_tf32(a: Tensor) -> bool:
     # `torch.set_float32_matmul_precision` sets this too, and unlike its getter it never raises.
     return a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _run(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    c: Tensor = _GEMM((a, b, bias, None), activation, _tf32(a))[0]
+    c: Tensor = _GEMM((a, b, bias, None), activation, allows_tf32(a))[0]
     return c
+
+
+def plan(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Plan | None:
+    """The launches that read these tensors where they lie, if that is how the call is served."""
+    route = _GEMM.route((a, b, bias, None), activation, allows_tf32(a))
+    return route if isinstance(route, Plan) else None
+
+
+def all_for_torch(a: Tensor, b: Tensor, bias: Tensor | None, training: bool) -> bool:
+    """Whether torch would be handed the product, and in training both gradients too."""
+    try:
+        forward = _describe(a, b, bias, None, "none", allows_tf32(a))
+    except Unfit:
+        return False
+    (m, n, k), (left, right) = forward.shape, list(str(forward.options["layout"]))
+    flipped = {"n": "t", "t": "n"}
+    # As in `_backward`, where each gradient is stored as its tensor is.
+    gradients = [
+        ((m, k, n), "n" + flipped[right]) if left == "n" else ((k, m, n), right + "t"),
+        ((k, n, m), flipped[left] + "n") if right == "n" else ((n, k, m), "t" + left),
+    ]
+    requests = [forward] + [
+        dataclasses.replace(
+            forward, shape=shape, options={**forward.options, "layout": layout, "bias": False}
+        )
+        for shape, layout in gradients * training
+    ]
+    return all(_GEMM.leaves_to_torch(request, a.device) for request in requests)
 
 
 def gemm_into(a: Tensor, b: Tensor, out: Tensor) -> None:
     """`out` is dense, aligned to 16 bytes, and apart from `a` and `b`."""
-    _GEMM((a, b, None, out), "none", _tf32(a))
+    _GEMM((a, b, None, out), "none", allows_tf32(a))
     torch.autograd.graph.increment_version(out)
 
 

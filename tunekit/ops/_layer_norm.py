@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunekit.ops import _coverage, _rows
-from tunekit.ops._coverage import PLAIN, hand_over, needs_grad, refuse, undisturbed
+from tunekit.ops._coverage import PLAIN_OR_NONE, hand_over, needs_grad, refuse, undisturbed
 from tunekit.ops._op import Op
 from tunekit.runtime.dispatch import Dispatcher, Request, signature
 
@@ -141,8 +141,6 @@ _layer_norm = Op("layer_norm", _run, _fake)
 _layer_norm_saving = Op("layer_norm_saving", _run_saving, _fake_saving, _save, _backward)
 _layer_norm_backward = Op("layer_norm_backward", _run_backward, _fake_backward)
 
-_PLAIN_OR_NONE = (*PLAIN, type(None))
-
 
 def layer_norm(
     input: Tensor,
@@ -153,9 +151,7 @@ def layer_norm(
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
     # A call like an earlier one needs no checks: the route exists only because that one passed.
-    plain = (
-        type(input) is Tensor and type(weight) in _PLAIN_OR_NONE and type(bias) in _PLAIN_OR_NONE
-    )
+    plain = type(input) is Tensor and type(weight) in PLAIN_OR_NONE and type(bias) in PLAIN_OR_NONE
     if plain and undisturbed() and not needs_grad(input, weight, bias):
         try:
             settings = tuple(normalized_shape), eps, False, False

@@ -1,6 +1,7 @@
 """`matmul` and `linear`: torch's rules for shapes and dtypes, reduced to one GEMM."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,13 +9,16 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from tunekit.core.errors import choose
-from tunekit.ops import _coverage
+from tunekit.ops import _coverage, _shortcuts
 from tunekit.ops._coverage import needs_grad, refuse
-from tunekit.ops._gemm import ACTIVATIONS, gemm, gemm_into
+from tunekit.ops._gemm import ACTIVATIONS, all_for_torch, gemm, gemm_into, plan
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As `torch.matmul`."""
+    key = _shortcuts.key("matmul", input, other) if out is None else None
+    if key and (shortcut := _shortcuts.known.get(key)):
+        return shortcut(input, other)  # type: ignore[no-any-return]
 
     def in_torch() -> Tensor:
         return torch.matmul(input, other, out=out)
@@ -36,6 +40,8 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
         return matmul(b.mT, a.t()).mT.contiguous() if a.dim() == 2 else matmul(b.mT, a)
 
     a, b = _as_batches(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b)
+    if key and all_for_torch(a, b, None, needs_grad(a, b)):
+        return _shortcuts.to_torch(key, torch.matmul)(input, other)
     if out is None:
         c: Tensor = gemm(a, b, None, "none")
         return c if c.shape == shape else c.view(shape)
@@ -53,10 +59,19 @@ def linear(
     """As `torch.nn.functional.linear`, then "relu", "gelu", "gelu_tanh" or "silu" if given."""
     name = activation or "none"
     name = name if name in ACTIVATIONS else choose("activation", name, ACTIVATIONS)
-    activate = ACTIVATIONS[name]
+    key = _shortcuts.key(name, input, weight, bias)
+    if key and (shortcut := _shortcuts.known.get(key)):
+        return shortcut(input, weight, bias)  # type: ignore[no-any-return]
+    return _linear(input, weight, bias, name, key)
+
+
+def _linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, name: str, key: _shortcuts.Key | None
+) -> Tensor:
+    activate: Callable[[Tensor], Tensor] = ACTIVATIONS[name]
 
     def in_torch() -> Tensor:
-        return activate(functional.linear(input, weight, bias))  # type: ignore[no-any-return]
+        return activate(functional.linear(input, weight, bias))
 
     if weight is None:
         return in_torch()
@@ -71,15 +86,25 @@ def linear(
     if b is not None and (w.dim() == 1 or b.shape != w.shape[:1]):
         return refuse("gemm", "the bias is not a vector with a value for each output", in_torch)
     if w.dim() == 1:
-        return activate(matmul(x, w))  # type: ignore[no-any-return]
+        return activate(matmul(x, w))
 
+    training, shape = needs_grad(x, w, b), (*x.shape[:-1], w.shape[0])
     # The backward pass needs what goes into the activation, so training does not fuse it.
-    fused = not needs_grad(x, w, b)
-    y: Tensor = gemm(
-        x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), w.t(), b, name if fused else "none"
-    )
-    y = y if x.dim() == 2 else y.view(*x.shape[:-1], w.shape[0])
-    return y if fused else activate(y)
+    fused = "none" if training else name
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+    if key and fused == "none" and all_for_torch(rows, w.t(), b, training):
+        shortcut = _shortcuts.to_torch(key, lambda *given: activate(functional.linear(*given)))
+        return shortcut(input, weight, bias)
+    if key and not training and x is input and w is weight and b is bias:
+        # A plan takes only addresses from its tensors, so later calls need no views.
+        launch = rows.data_ptr() == x.data_ptr() and plan(rows, w.t(), b, fused)
+        if launch and x.dim() == 2:
+            _shortcuts.known.add(key, lambda *given: launch(*given, None)[0])
+        elif launch:
+            _shortcuts.known.add(key, lambda *given: launch(*given, None)[0].view(shape))
+    y: Tensor = gemm(rows, w.t(), b, fused)
+    y = y if x.dim() == 2 else y.view(shape)
+    return activate(y) if training else y
 
 
 def _obstacle(*tensors: Tensor | None) -> str | None:

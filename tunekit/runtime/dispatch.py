@@ -18,12 +18,12 @@ from tunekit.core.config import Config, Value
 from tunekit.core.device import Device
 from tunekit.core.errors import TunekitError
 from tunekit.core.kernel import Task
-from tunekit.core.launch import Operand
+from tunekit.core.launch import Operand, dense_strides
 from tunekit.evaluate.probe import properties
 from tunekit.model import catalog
 from tunekit.runtime import lookup
 from tunekit.runtime.plan import Plan
-from tunekit.runtime.switches import strict
+from tunekit.runtime.switches import on_miss, strict
 from tunekit.store import winners
 
 Route = Callable[..., Sequence[Any]]
@@ -82,6 +82,18 @@ def describe_device(device: torch.device) -> Device:
     return catalog.describe(properties(device.index))
 
 
+class Routes(dict[tuple[Any, ...], Any]):
+    """A cache that is bounded, and is emptied when this process changes the store."""
+
+    def __init__(self) -> None:
+        winners.listeners.append(self.clear)
+
+    def add(self, key: tuple[Any, ...], route: Any) -> None:
+        if len(self) >= _MAX_ROUTES:
+            self.clear()
+        self[key] = route
+
+
 class Dispatcher:
     """`describe` and `in_torch` take a call's tensors and then its settings."""
 
@@ -90,19 +102,31 @@ class Dispatcher:
         self._describe = describe
         self._in_torch = in_torch
         # By (settings, *signatures). Only calls that passed the op's checks get here.
-        self.routes: dict[tuple[Any, ...], Route] = {}
-        winners.listeners.append(self.routes.clear)
+        self.routes = Routes()
 
     def __call__(self, tensors: Sequence[Any], *settings: Any) -> Sequence[Any]:
+        return self.route(tensors, *settings)(*tensors)
+
+    def route(self, tensors: Sequence[Any], *settings: Any) -> Route:
         key = (settings, *map(signature, tensors))
-        route = self.routes.get(key)
+        route: Route | None = self.routes.get(key)
         if route is None:
             with _building:
                 route = self._route(tensors, settings)
-            if len(self.routes) >= _MAX_ROUTES:
-                self.routes.clear()
-            self.routes[key] = route
-        return route(*tensors)
+            self.routes.add(key, route)
+        return route
+
+    def leaves_to_torch(self, request: Request, where: torch.device) -> bool:
+        """Whether such a call is sure to go to torch. Nothing is compiled or tuned to find out."""
+        task = self._task(request, where)
+        found = lookup.stored(task)
+        settled = bool(found) or on_miss() == "predict"
+        return settled and not strict() and not lookup.beats_torch(task, found)
+
+    def _task(self, request: Request, where: torch.device) -> Task:
+        kernel = registry.find(self._kernel)
+        problem = kernel.parse(request.shape, request.dtype, request.options)
+        return Task(kernel, problem, describe_device(where))
 
     def _route(self, tensors: Sequence[Any], settings: tuple[Any, ...]) -> Route:
         try:
@@ -114,9 +138,7 @@ class Dispatcher:
             )
 
         where = tensors[0].device
-        kernel = registry.find(self._kernel)
-        problem = kernel.parse(request.shape, request.dtype, request.options)
-        task = Task(kernel, problem, describe_device(where))
+        task = self._task(request, where)
         found = lookup.stored(task)
         if not found:
             timeable = not compat.interpreting() and not torch.cuda.is_current_stream_capturing()
@@ -124,7 +146,7 @@ class Dispatcher:
             found = lookup.stored(task)
 
         plan = functools.cache(lambda: _first_plan(task, request, [w.config for w in found], where))
-        if not found or found[0].beats_torch:
+        if lookup.beats_torch(task, found):
             return plan()
 
         def torch_unless_strict(*given: Any) -> Sequence[Any]:
@@ -147,11 +169,7 @@ def _first_plan(
     given = {name: each for name, each in request.inputs.items() if each}
     given |= {output.name: output for output, _ in request.outputs}
     outputs = {
-        output.name: (
-            tuple(shape),
-            Operand.dense("", shape, "").strides,
-            getattr(torch, output.dtype),
-        )
+        output.name: (tuple(shape), dense_strides(shape), getattr(torch, output.dtype))
         for output, shape in request.outputs
     }
     failure: Exception | None = None

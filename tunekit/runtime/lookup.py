@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import triton
 from msgspec.structs import replace
@@ -48,6 +48,13 @@ def stored(task: Task) -> list[Winner]:
         if kernel.unsupported(task.problem, config, task.device) is None:
             usable.append(replace(winner, config=config))
     return usable
+
+
+def beats_torch(task: Task, found: Sequence[Winner]) -> bool:
+    """Whether the kernel is the faster, as measured or else as expected."""
+    if found:
+        return found[0].beats_torch
+    return task.device == catalog.interpreter() or task.kernel.wins_untuned(task.problem)
 
 
 def miss(task: Task, index: int | None) -> None:

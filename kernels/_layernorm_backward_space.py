@@ -23,7 +23,7 @@ _REGISTERS_EACH = 5
 def grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
     """The groups of programs that share out the rows, and the chunks of a row."""
     rows, cols = problem.shape
-    chunks = cdiv(cols, config.count("BLOCK_N"))
+    chunks = cdiv(cols, _rows.tile_width(config))
     groups = max(device.sms * config.count("programs_per_sm") // chunks, 1)
     return min(groups, cdiv(rows, config.count("BLOCK_M"))), chunks
 
@@ -41,6 +41,8 @@ def sums_tile(cols: int) -> tuple[int, int]:
 def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
     rows, cols = problem.shape
     groups, chunks = grid(problem, config, device)
+    if config["EXTRA_N"] and (chunks > 1 or cols < config.count("BLOCK_N")):
+        return "with EXTRA_N, a row must fill BLOCK_N and fit in BLOCK_N + EXTRA_N"
     if chunks > _rows.MAX_PARTS:
         return f"a row has at most {_rows.MAX_PARTS} chunks; raise BLOCK_N"
     scratch = sums(groups, cols).size_bytes + (chunks > 1) * _rows.partials(rows, chunks).size_bytes
@@ -56,9 +58,12 @@ def space(problem: Problem, device: Device) -> Space:
     staged = can_pipeline(device.arch, access_bytes(problem.item_bytes, cols))
 
     def allowed(config: Config) -> bool:
-        block_m, block_n = config.count("BLOCK_M"), config.count("BLOCK_N")
+        block_m, block_n = config.count("BLOCK_M"), _rows.tile_width(config)
         threads, resident = config.count("num_warps") * lanes, config.count("programs_per_sm")
         per_thread = block_m * block_n // threads
+        # A row that fits is held whole, and every thread has a share of its second piece.
+        if block_n < cols <= 8192 or 0 < block_m * config.count("EXTRA_N") < threads:
+            return False
         busy = per_thread >= 4 or (threads == lanes and block_m >= min(rows, 64))
         # All programs must be resident at once, and there must be rows for them.
         held = resident * threads * (_REGISTERS_EACH * per_thread // 2 + 16)
@@ -74,11 +79,12 @@ def space(problem: Problem, device: Device) -> Space:
         )
 
     # Past 8192 columns, the sums and the row no longer fit in registers together.
-    widths = (whole_row,) if whole_row <= 8192 else (2048, 4096, 8192)
+    widths = (whole_row // 2, whole_row) if whole_row <= 8192 else (2048, 4096, 8192)
     knobs = {
         "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 64)),
-        "BLOCK_N": widths,
-        "programs_per_sm": (1, 2, 4, 8),
+        "BLOCK_N": [width for width in widths if width],
+        "EXTRA_N": sorted({0, _rows.second_piece(cols)}),
+        "programs_per_sm": (1, 2, 4, 8, 16),
         "num_warps": powers_of_2(1, 1024 // lanes),
         "num_stages": (1, 2, 3, 4),
     }
@@ -88,14 +94,14 @@ def space(problem: Problem, device: Device) -> Space:
 def default(problem: Problem, device: Device) -> Config:
     """A row at a time, and a program for each SM."""
     block_n = min(next_power_of_2(problem.shape[1]), 8192)
-    tile = Config(BLOCK_M=1, BLOCK_N=block_n, programs_per_sm=1)
+    tile = Config(BLOCK_M=1, BLOCK_N=block_n, EXTRA_N=0, programs_per_sm=1)
     return tile.replace(num_warps=8, num_stages=1, **no_cap(device))
 
 
 def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
     rows, cols = problem.shape
     item = problem.item_bytes
-    block_m, block_n = config.count("BLOCK_M"), config.count("BLOCK_N")
+    block_m, block_n = config.count("BLOCK_M"), _rows.tile_width(config)
     groups, chunks = grid(problem, config, device)
     elements, steps = block_m * block_n, cdiv(cdiv(rows, block_m), groups)
     step_bytes = min(block_m, rows) * cols * item // chunks

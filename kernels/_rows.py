@@ -61,6 +61,7 @@ SHAPES: dict[str, Any] = {
 TILE_KNOBS: dict[str, Domain] = {
     "BLOCK_M": Count(1, 2**24, power_of_2=True),
     "BLOCK_N": Count(1, 2**24, power_of_2=True),
+    "EXTRA_N": OneOf((0, *powers_of_2(1, 2**16))),
 }
 
 # 65536 16-bit values take half of an SM's registers, so no wider row is worth holding.
@@ -80,7 +81,7 @@ def launches(
     rows, cols = next(iter(matrices.values())).shape
     block_m, block_n = config.count("BLOCK_M"), config.count("BLOCK_N")
     vector = _vector(matrices) if config["REALIGN"] else 1
-    width = block_n + config.count("EXTRA_N")
+    width = tile_width(config)
     chunks = cdiv(cols + vector - 1, width)
     programs = cdiv(rows, block_m * vector) * vector
     arguments = {
@@ -131,6 +132,17 @@ def _vector(matrices: Mapping[str, Operand]) -> int:
     return vector if alike and first.span % vector == 0 else 1
 
 
+def tile_width(config: Config) -> int:
+    return config.count("BLOCK_N") + config.count("EXTRA_N")
+
+
+def second_piece(cols: int) -> int:
+    """The EXTRA_N that holds a row in two pieces, where one would be over a quarter padding."""
+    whole_row = next_power_of_2(cols)
+    extra = max(next_power_of_2(cols - whole_row // 2), whole_row // 8)
+    return extra if whole_row >= 128 and extra < whole_row // 2 else 0
+
+
 def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
     rows, cols = problem.shape
     chunks = cdiv(cols, config.count("BLOCK_N"))
@@ -155,10 +167,7 @@ def space(problem: Problem, device: Device) -> Space:
     vector = 16 // problem.item_bytes
 
     def allowed(config: Config) -> bool:
-        block_m, block_n = (
-            config.count("BLOCK_M"),
-            config.count("BLOCK_N") + config.count("EXTRA_N"),
-        )
+        block_m, block_n = config.count("BLOCK_M"), tile_width(config)
         threads = config.count("num_warps") * lanes
         per_thread = block_m * block_n // threads
         one_stage = config["num_stages"] == 1
@@ -181,14 +190,12 @@ def space(problem: Problem, device: Device) -> Space:
 
     # A loop's chunks start at 1024 columns: smaller ones spend their time in reductions.
     chunks = powers_of_2(1024, min(whole_row // 2, 16384))
-    # Two pieces, where one would be over a quarter padding.
-    extra = max(next_power_of_2(cols - whole_row // 2), whole_row // 8)
-    pieced = 128 <= whole_row <= _WIDEST_PASS and extra < whole_row // 2
-    widths = {*chunks, *[whole_row] * (whole_row <= _WIDEST_PASS), *[whole_row // 2] * pieced}
+    extra = second_piece(cols) * (whole_row <= _WIDEST_PASS)
+    widths = {*chunks, *[whole_row] * (whole_row <= _WIDEST_PASS), *[whole_row // 2] * bool(extra)}
     knobs = {
         "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 256)),
         "BLOCK_N": sorted(widths),
-        "EXTRA_N": (0, extra) if pieced else (0,),
+        "EXTRA_N": sorted({0, extra}),
         # Splitting costs a second launch and a second read, so it is for rows too few for the SMs.
         "SPLIT": (False, True) if rows < 2 * device.sms and cols >= 8192 else (False,),
         "REALIGN": (False, True) if width < 16 and rows % vector == 0 else (False,),
@@ -218,10 +225,7 @@ class RowCost:
     def footprint(self, problem: Problem, config: Config, device: Device) -> Footprint:
         rows, cols = problem.shape
         item = problem.item_bytes
-        block_m, block_n = (
-            config.count("BLOCK_M"),
-            config.count("BLOCK_N") + config.count("EXTRA_N"),
-        )
+        block_m, block_n = config.count("BLOCK_M"), tile_width(config)
         elements = block_m * block_n
         chunks = cdiv(cols, block_n)
         passes = 1 if config["SPLIT"] else chunks
@@ -267,12 +271,7 @@ def kernel(cost: RowCost, **parts: Any) -> Kernel:
     """A row kernel, from the parts that are its own."""
     return Kernel(
         **SHAPES,
-        knobs={
-            **TILE_KNOBS,
-            "EXTRA_N": OneOf((0, *powers_of_2(1, 2**16))),
-            "SPLIT": FLAG,
-            "REALIGN": FLAG,
-        },
+        knobs={**TILE_KNOBS, "SPLIT": FLAG, "REALIGN": FLAG},
         space=space,
         default=default,
         footprint=cost.footprint,

@@ -61,7 +61,6 @@ def _moments(gaps: tl.tensor, powers: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _affine(
-    normal: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     at: tl.tensor,
@@ -69,15 +68,14 @@ def _affine(
     VECTOR: tl.constexpr,
     SPREAD: tl.constexpr,
 ) -> tl.tensor:
+    """The weight and bias of columns `at`."""
     col, inside = at - tile[1], within(at, tile, VECTOR)
     if SPREAD:
         # At the tile's full shape they get its layout, and ptxas drops the repeated loads.
-        col = col.broadcast_to(normal.shape)
-    if weight is not None:
-        normal *= tl.load(weight + col, inside, eviction_policy="evict_last").to(tl.float32)
-    if bias is not None:
-        normal += tl.load(bias + col, inside, eviction_policy="evict_last").to(tl.float32)
-    return normal
+        col = col.broadcast_to(tile[0].shape[0], at.shape[1])
+    scale = 1.0 if weight is None else tl.load(weight + col, inside, eviction_policy="evict_last")
+    shift = 0.0 if bias is None else tl.load(bias + col, inside, eviction_policy="evict_last")
+    return scale, shift
 
 
 @triton.jit
@@ -103,6 +101,7 @@ def layernorm(
     RUN: tl.constexpr,
     SPREAD: tl.constexpr,
     HOLD: tl.constexpr,
+    EARLY: tl.constexpr,
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -126,16 +125,20 @@ def layernorm(
         rstd = tl.rsqrt(squares / cols + eps)
         if HOLD:
             # It is the chunk that L2 would lose first, so it has waited in registers.
-            result = _affine((head - center - mean) * rstd, weight, bias, col, tile, VECTOR, SPREAD)
+            scale, shift = _affine(weight, bias, col, tile, VECTOR, SPREAD)
+            result = (head - center - mean) * rstd * scale + shift
             store(y, y_stride, col, result, tile, VECTOR, "evict_first")
         for step in tl.range(chunks - HOLD, num_stages=STAGES):
             at = (chunks - 1 - step) * BLOCK_N + col
             values = load(x, x_stride, at, tile, VECTOR, "evict_first") - center
-            result = _affine((values - mean) * rstd, weight, bias, at, tile, VECTOR, SPREAD)
+            scale, shift = _affine(weight, bias, at, tile, VECTOR, SPREAD)
+            result = (values - mean) * rstd * scale + shift
             store(y, y_stride, at, result, tile, VECTOR, "evict_first")
     else:
         ats = pieces(chunk, cols, BLOCK_N, EXTRA_N)
         held = [(at, load(x, x_stride, at, tile, VECTOR, "")) for at in ats]
+        if EARLY and PHASE != "summarize":
+            affines = [_affine(weight, bias, at, tile, VECTOR, SPREAD) for at in ats]
         if PHASE == "finish":
             centers, parts = load_pairs(partials, row, rows, chunks, PARTS, 0.0)
             means, _ = load_pairs(partials + 2 * rows * chunks, row, rows, chunks, PARTS, 0.0)
@@ -156,8 +159,8 @@ def layernorm(
         else:
             for i in tl.static_range(len(held)):
                 at, values = held[i]
-                normal = (values - center - mean) * rstd
-                result = _affine(normal, weight, bias, at, tile, VECTOR, SPREAD)
+                affine = affines[i] if EARLY else _affine(weight, bias, at, tile, VECTOR, SPREAD)
+                result = (values - center - mean) * rstd * affine[0] + affine[1]
                 store(y, y_stride, at, result, tile, VECTOR, "")
 
     # Inference asks for no rows of these, and so shares its binary with training.
@@ -200,6 +203,9 @@ def launches(
         eps=eps,
         # With fewer chunks, L2 still has the first, and the registers are better left free.
         HOLD=int(x.shape[1] >= 4 * config.count("BLOCK_N") and not config["SPLIT"]),
+        # With few rows, no other program hides the wait for the weights, so they load with x.
+        EARLY=x.shape[0] <= 128
+        and config.count("BLOCK_M") * config.count("BLOCK_N") <= 32 * threads,
         SPREAD=narrowest * ITEM_BYTES[x.dtype] < threads * width,
     )
 

@@ -23,7 +23,7 @@ from tunekit.core.problem import Problem, Work
 from tunekit.kernels import _layernorm_backward_space as _space
 from tunekit.kernels import _liger, _rows
 from tunekit.kernels._overlap import await_inputs, overlaps
-from tunekit.kernels._row_tiles import load_pairs, save_pair
+from tunekit.kernels._row_tiles import load_pairs, pieces, row_sum, save_pair
 from tunekit.kernels.layernorm import EPS
 
 if TYPE_CHECKING:
@@ -55,6 +55,30 @@ def add(dy: "Tensor", x: "Tensor", dx: "Tensor", **others: "Tensor") -> None:
 
 
 @triton.jit
+def _start(col: tl.tensor, weight: tl.tensor, cols: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """What a program keeps of some columns: their indices, weights and two sums."""
+    if weight is None:
+        scale = tl.full(col.shape, 1.0, tl.float32)
+    else:
+        scale = tl.load(weight + col, col < cols, 0.0).to(tl.float32)
+    zeros = tl.zeros((BLOCK_M, col.shape[1]), tl.float32)
+    return col, scale, zeros, zeros
+
+
+@triton.jit
+def _read(
+    kept: tl.tensor, dy: tl.tensor, x: tl.tensor, mean: tl.tensor, rstd: tl.tensor, tile: tl.tensor
+) -> tl.tensor:
+    """g and n for those columns, and what is kept of them, with these rows added to the sums."""
+    col, scale, dweight, dbias = kept
+    live, cols = tile
+    # Padding has a gradient of zero, and so adds nothing to any sum.
+    grad = tl.load(dy + col, live & (col < cols), 0.0).to(tl.float32)
+    normal = (tl.load(x + col, live & (col < cols), 0.0).to(tl.float32) - mean) * rstd
+    return grad * scale, normal, (col, scale, dweight + grad * normal, dbias + grad)
+
+
+@triton.jit
 def layernorm_backward(
     dy: tl.tensor,
     x: tl.tensor,
@@ -69,6 +93,7 @@ def layernorm_backward(
     x_stride: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    EXTRA_N: tl.constexpr,
     PHASE: tl.constexpr,
     PARTS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -76,44 +101,39 @@ def layernorm_backward(
 ) -> None:
     chunks = 1 if PHASE == "whole" else tl.cdiv(cols, BLOCK_N)
     group, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
-    col = chunk * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     await_inputs(OVERLAP)
-    scale = 1.0 if weight is None else tl.load(weight + col, col < cols, 0.0).to(tl.float32)
+    kept = [_start(at, weight, cols, BLOCK_M) for at in pieces(chunk, cols, BLOCK_N, EXTRA_N)]
 
-    dweight = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    dbias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    groups = tl.num_programs(0) // chunks
-    blocks = tl.cdiv(rows, BLOCK_M)
+    groups, blocks = tl.num_programs(0) // chunks, tl.cdiv(rows, BLOCK_M)
     for turn in tl.range(group, blocks, groups, num_stages=STAGES):
         # The first launch goes backwards, so that the second finds its first rows in L2.
         block = blocks - 1 - turn if PHASE == "summarize" else turn
         row = tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-        inside = (row < rows) & (col < cols)
-        # Padding has a gradient of zero, and so adds nothing to any sum.
-        grad = tl.load(dy + row * dy_stride + col, inside, 0.0).to(tl.float32)
-        values = tl.load(x + row * x_stride + col, inside, 0.0).to(tl.float32)
-        mean = tl.load(stats + row, row < rows, 0.0)
-        rstd = tl.load(stats + rows + row, row < rows, 0.0)
-        normal, scaled = (values - mean) * rstd, grad * scale
+        live = row < rows
+        mean, rstd = tl.load(stats + row, live, 0.0), tl.load(stats + rows + row, live, 0.0)
+        grads, values = dy + row * dy_stride, x + row * x_stride
+        held = [_read(each, grads, values, mean, rstd, (live, cols)) for each in kept]
+        kept = [h[2] for h in held]
 
+        # Joined, the two sums share their barriers.
         if PHASE == "finish":
             plain, tilted = load_pairs(partials, row, rows, chunks, PARTS, 0.0)
+            offset, slope = row_sum((tl.join(plain, tilted),)).split()
         else:
-            plain, tilted = scaled, scaled * normal
-        # Joined, the two sums share their barriers.
-        offset, slope = tl.sum(tl.join(plain, tilted), 1, keep_dims=True).split()
+            offset, slope = row_sum([tl.join(h[0], h[0] * h[1]) for h in held]).split()
         if PHASE == "summarize":
             save_pair(partials, offset, slope, row, chunk, rows, chunks)
         else:
-            result = (scaled - offset / cols - normal * (slope / cols)) * rstd
-            tl.store(dx + row * cols + col, result, inside)
-            dweight += grad * normal
-            dbias += grad
+            for i in tl.static_range(len(held)):
+                result = (held[i][0] - offset / cols - held[i][1] * (slope / cols)) * rstd
+                tl.store(dx + row * cols + kept[i][0], result, live & (kept[i][0] < cols))
 
     if sums is not None:
-        sums += 2 * group.to(tl.int64) * cols + col
-        tl.store(sums, tl.sum(dweight, 0, keep_dims=True), col < cols)
-        tl.store(sums + cols, tl.sum(dbias, 0, keep_dims=True), col < cols)
+        sums += 2 * group.to(tl.int64) * cols
+        for piece in tl.static_range(len(kept)):
+            col, _, dweight, dbias = kept[piece]
+            tl.store(sums + col, tl.sum(dweight, 0, keep_dims=True), col < cols)
+            tl.store(sums + cols + col, tl.sum(dbias, 0, keep_dims=True), col < cols)
 
 
 @triton.jit

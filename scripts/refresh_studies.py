@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from tunekit import load, registry
+from tunekit.bench import suite
 from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
 from tunekit.search.tuner import Tuner
@@ -15,8 +16,7 @@ from tunekit.store import files, naming, winners
 with Machine(None, "measure") as machine:
     folder = Path(__file__).parents[1] / "studies" / machine.device.name
     for kernel in map(registry.find, sys.argv[1:] or registry.names()):
-        for problem in kernel.suite:
-            task = machine.task(kernel, problem.shape, problem.dtype, problem.options)
+        for task in suite(kernel, machine):
             tuner = Tuner(task, Settings(), machine)
             tuner.run()
             study = tuner.study()

@@ -1,10 +1,11 @@
 """The benchmark: a winner timed afresh, beside torch and the copy limit, in one process."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tunekit.core.config import Config
 from tunekit.core.errors import TunekitError
-from tunekit.core.kernel import Task
+from tunekit.core.kernel import Kernel, Task
 from tunekit.core.problem import Problem
 from tunekit.core.trial import Timing
 from tunekit.evaluate.case import SampleCase
@@ -20,13 +21,20 @@ class Result(Struct, frozen=True):
     study_us: float
     # tunekit, default, torch, the peers and, for a memory-bound kernel, copy or add.
     timings: dict[str, Timing]
-    # Why a rival has no time.
+    # Why a rival has no time, or how far its result is off.
     failures: dict[str, str]
 
     def speed(self, rival: str) -> float | None:
         """tunekit's speed as a multiple of a rival's."""
         theirs = self.timings.get(rival)
         return theirs.time_us / self.timings["tunekit"].time_us if theirs else None
+
+
+def suite(kernel: Kernel, machine: Machine) -> list[Task]:
+    """The kernel's suite, in fp16 on a card without bf16."""
+    bf16 = machine.device.arch.bf16
+    problems = dict.fromkeys(p if bf16 else replace(p, dtype="float16") for p in kernel.suite)
+    return [machine.task(kernel, p.shape, p.dtype, p.options) for p in problems]
 
 
 def race(machine: Machine, task: Task, winner: Best, peers: bool) -> Result:

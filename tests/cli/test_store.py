@@ -52,6 +52,7 @@ def test_only_measured_studies_enter_the_store(tmp_path):
         ({"kernel": "os"}, "winner 2: unknown kernel"),
         ({"config": {"BLOCK_M": 3}}, "winner 2: BLOCK_M must be a power of two"),
         ({"problem": {"shape": [0, 1], "dtype": "bf16"}}, "winner 2: bad shape"),
+        ({"device": "T4", "problem": {"shape": [8, 8], "dtype": "bf16"}}, "t4 has no bf16"),
         ({"time_us": "fast"}, "winners[1].time_us"),
     ],
 )

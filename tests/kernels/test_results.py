@@ -97,6 +97,13 @@ def test_layernorm_backward_in_chunks_and_turns():
     check(task, config)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("cols", "extra"), [(577, 128), (768, 256)])
+def test_layernorm_backward_in_two_pieces(cols, extra, dtype):
+    task = make_task("layernorm_backward", (301, cols), dtype, local_device())
+    check(task, task.default().replace(BLOCK_M=2, BLOCK_N=512, EXTRA_N=extra, num_stages=3))
+
+
 @pytest.mark.parametrize("n", [104, 101])
 @pytest.mark.parametrize(
     "knobs",

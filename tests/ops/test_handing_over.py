@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.ops.compare import TORCHS, randn
@@ -111,3 +112,35 @@ def test_a_negated_view_is_not_read_raw():
     for op, call in CALLS.items():
         call(op, x)
         torch.testing.assert_close(call(op, x._neg_view()), call(TORCHS[op], -x))
+
+
+@pytest.mark.parametrize("op", [ops.matmul, ops.linear])
+def test_meta_tensors_under_autocast(op):
+    x = torch.empty(4, 4, device="meta")
+    with torch.autocast(DEVICE, torch.float16):
+        assert op(x, x).is_meta
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (ops.linear, [(8, 8), (8, 8)]),
+        (ops.linear, [(8, 8), (8, 8), (8,)]),
+        (ops.matmul, [(2, 8, 8), (2, 8, 8)]),
+    ],
+)
+def test_a_checkpoint_that_torch_recomputes(op, shapes, monkeypatch):
+    leaves = [randn(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
+    monkeypatch.setenv("TUNEKIT_STRICT", "1")
+    loss = checkpoint(op, *leaves, use_reentrant=False).pow(2).sum()
+    monkeypatch.delenv("TUNEKIT_STRICT")
+    with FlopCounterMode(display=False):
+        ours = torch.autograd.grad(loss, leaves)
+    theirs = torch.autograd.grad(TORCHS[op](*leaves).pow(2).sum(), leaves)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("op", [ops.matmul, ops.linear])
+def test_a_result_is_no_view(op, strict):
+    for _ in range(2):
+        assert op(randn(2, 4, 8), randn(8, 8))._base is None

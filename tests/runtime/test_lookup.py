@@ -163,6 +163,44 @@ def test_a_linear_left_to_torch_keeps_its_activation(products):
     assert len(products) == 3
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_graph_has_torchs_op_for_a_product_left_to_torch(products, dynamic):
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x, w: ops.matmul(ops.linear(x, w, activation="relu"), w),
+        backend=lambda graph, _: graphs.append(graph.code) or graph,
+        fullgraph=True,
+        dynamic=dynamic,
+    )
+    for rows in (4, 6) if dynamic else (4,):
+        x, weight = randn(rows, 24), randn(16, 24)
+        torch.testing.assert_close(compiled(x, weight), (x @ weight.t()).relu() @ weight)
+    assert len(graphs) == 1
+    assert "tunekit" not in graphs[0]
+
+
+def test_out_keeps_its_precision_under_autocast(products):
+    a, out = randn(64, 64), randn(64, 64).t()
+    with torch.autocast(a.device.type, torch.float16):
+        ops.matmul(a, a, out=out)
+    torch.testing.assert_close(out, a @ a)
+
+
+def test_warm_products_do_not_read_the_store(monkeypatch, strict):
+    x, weight = randn(2, 4, 24), randn(16, 24).requires_grad_()
+
+    def calls():
+        ops.matmul(x, weight.t()).sum().backward()
+        ops.linear(x, weight).sum().backward()
+
+    calls()
+    monkeypatch.delenv("TUNEKIT_STRICT")
+    calls()
+    monkeypatch.setattr(winners, "in_bucket", lambda *_: pytest.fail("the store was read"))
+    calls()
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "ours"),
     [

@@ -4,18 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from msgspec.structs import replace
 from typer import Argument, Option
 
 from tunekit import registry
 from tunekit.api import NoWinnerError
-from tunekit.bench import Result, race
+from tunekit.bench import Result, race, suite
 from tunekit.cli import console, tune
 from tunekit.cli.options import DeviceName, Json
-from tunekit.core.device import Device
 from tunekit.core.errors import InputError
-from tunekit.core.kernel import Kernel, Task
-from tunekit.core.problem import Problem
+from tunekit.core.kernel import Task
 from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
 from tunekit.store import naming
@@ -44,7 +41,7 @@ def bench(
     with Machine(device, "measure") as machine:
         gpu = machine.device
         for kernel in found:
-            tasks = [machine.task(kernel, p.shape, p.dtype, p.options) for p in _suite(kernel, gpu)]
+            tasks = suite(kernel, machine)
             rows = [
                 race(machine, task, _winner(task, machine, studies), not no_peers) for task in tasks
             ]
@@ -58,12 +55,6 @@ def bench(
     if json:
         card = {"name": gpu.name, "product": gpu.product}
         console.show_json({"device": card, "versions": versions(), "results": results})
-
-
-def _suite(kernel: Kernel, device: Device) -> list[Problem]:
-    """The kernel's suite, in fp16 on a card without bf16."""
-    suite = (p if device.arch.bf16 else replace(p, dtype="float16") for p in kernel.suite)
-    return list(dict.fromkeys(suite))
 
 
 def _winner(task: Task, machine: Machine, folder: Path | None) -> Best:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 from typer import Argument, Option
 
 from tunekit import registry
@@ -64,6 +65,7 @@ def import_(
     checked = []
     for path in paths:
         for number, winner in enumerate(winners.read(path), 1):
+            winner = replace(winner, device=winner.device.strip().lower())
             try:
                 checked.append((winner, _task(winner, catalog.devices().get(winner.device))))
             except InputError as error:
@@ -106,6 +108,8 @@ def _task(winner: Winner, device: Device | None) -> Task:
     """A winner's task, once its kernel, problem and knobs are known to make sense."""
     kernel = registry.find(winner.kernel)
     problem = kernel.parse(winner.problem.shape, winner.problem.dtype, winner.problem.options)
+    if device and problem.dtype == "bfloat16" and not device.arch.bf16:
+        raise InputError(f"{device.name} has no bf16 support")
     # For a card outside the catalog, any of the same vendor has the same knobs.
     device = device or catalog.find("mi300x" if "waves_per_eu" in winner.config else "h100-sxm")
     task = Task(kernel, problem, device)

@@ -44,6 +44,18 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[no-any-return]
 
 
+def static_or(size: int, typical: int) -> int:
+    """Under torch.compile: a size that the graph is specialized on, or else `typical`."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return int(size) if has_static_value(size) else typical
+
+
+def reshaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A fresh result in another shape. Unlike a view, it may then be changed in place at will."""
+    return result if result.shape == shape else torch.ops.aten._unsafe_view.default(result, shape)
+
+
 def softmax_backward(grad: Tensor, output: Tensor, dtype: torch.dtype) -> Tensor:
     """torch's own, over the last axis. It can be differentiated."""
     return torch._softmax_backward_data(grad, output, -1, output.dtype).to(dtype)

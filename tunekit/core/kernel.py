@@ -54,7 +54,8 @@ class Kernel:
     # (**operands) -> None, by name: torch calls that move the same bytes and compute nothing.
     limits: Mapping[str, Callable[..., object]] = field(default_factory=dict)
     # Other people's kernels for `bench`, called as `reference` is. Each raises, or returns
-    # nothing, where it is not installed or does not apply.
+    # nothing, where it is not installed or does not apply. One named "fused" is torch's own,
+    # which the ops fall back on, so `tune` times it too.
     peers: Mapping[str, Callable[..., Mapping[str, Any]]] = field(default_factory=dict)
     work: Callable[[Problem], Work]
     # (problem, config, device, **operands) -> the launches that compute the outputs.

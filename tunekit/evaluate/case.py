@@ -62,7 +62,7 @@ class SampleCase:
             kernel.reference,
             kernel.prepare,
             kernel.limits,
-            kernel.peers if peers else {},
+            {name: peer for name, peer in kernel.peers.items() if peers or name == "fused"},
             peers,
         )
 

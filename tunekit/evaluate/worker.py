@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from tunekit.compat import triton as compat
 from tunekit.core.arithmetic import gibibytes
@@ -82,7 +83,10 @@ class Worker:
             else:
                 replays[name] = Replay(run, self._stage.sets).lengthen()
         timings = interleave(replays, _RACE_ROUNDS, _REST)
-        return outcomes | {name: Outcome("ok", timing=timing) for name, timing in timings.items()}
+        # A peer that is less exact than tunekit must be is timed too, and keeps its reason.
+        for name, timing in timings.items():
+            outcomes[name] = replace(outcomes.get(name, Outcome("ok")), timing=timing)
+        return outcomes
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -123,7 +127,7 @@ class Stage:
                 results = peer(first)
                 if results and (complaint := self._checker.complaint(results)):
                     self.failed_peers[name] = Outcome("wrong", complaint)
-                elif results:
+                if results:
                     self.baselines[name] = Replay(peer, self.sets).lengthen()
             except ImportError:
                 pass

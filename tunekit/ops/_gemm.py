@@ -1,15 +1,16 @@
 """The product of two matrices, or of two batches of equal length: its kernel call and autograd."""
 
-import dataclasses
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from tunekit.compat.torch import addmm_activation, under_mode
+from tunekit.compat.torch import addmm_activation, static_or, under_mode
 from tunekit.core.launch import Operand
 from tunekit.ops import _coverage, _rows
+from tunekit.ops._coverage import needs_grad
 from tunekit.ops._op import Op
 from tunekit.runtime.dispatch import Dispatcher, Request, Unfit, operand
 from tunekit.runtime.plan import Plan
@@ -41,18 +42,21 @@ def _matrix(name: str, tensor: Tensor, layouts: str) -> tuple[Operand, str]:
     raise Unfit(tensor)
 
 
+def _transposed(matrix: Tensor) -> bool:
+    return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
+
+
+def _options(layout: str, batch: int, bias: bool, activation: str, tf32: bool) -> dict[str, Any]:
+    options = {"layout": layout, "batch": batch, "bias": bias, "activation": activation}
+    return options | ({"precision": "tf32"} if tf32 else {})
+
+
 def _describe(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, activation: str, tf32: bool
 ) -> Request:
     (left, a_layout), (right, b_layout) = _matrix("a", a, "nt"), _matrix("b", b, "tn")
     shape = (*a.shape[:-1], b.shape[-1])
     batch, (m, n) = math.prod(shape[:-2]), shape[-2:]
-    options = {
-        "layout": a_layout + b_layout,
-        "batch": batch,
-        "bias": bias is not None,
-        "activation": activation,
-    }
     c = _rows.output("c", (batch, m, n), a.dtype)
     inputs = {"a": left, "b": right, "bias": _rows.vector("bias", bias)}
     return Request(
@@ -60,7 +64,7 @@ def _describe(
         a.dtype,
         inputs | ({"out": None} if out is None else {"c": c}),
         [(c, shape)] if out is None else [],
-        options | ({"precision": "tf32"} if tf32 else {}),
+        _options(a_layout + b_layout, batch, bias is not None, activation, tf32),
     )
 
 
@@ -77,47 +81,54 @@ def _in_torch(
 _GEMM = Dispatcher("gemm", _describe, _in_torch)
 
 
-def allows_tf32(a: Tensor) -> bool:
+def allows_tf32(dtype: torch.dtype) -> bool:
     # `torch.set_float32_matmul_precision` sets this too, and unlike its getter it never raises.
-    return a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _run(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    c: Tensor = _GEMM((a, b, bias, None), activation, allows_tf32(a))[0]
+    c: Tensor = _GEMM((a, b, bias, None), activation, allows_tf32(a.dtype))[0]
     return c
 
 
 def plan(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Plan | None:
     """The launches that read these tensors where they lie, if that is how the call is served."""
-    route = _GEMM.route((a, b, bias, None), activation, allows_tf32(a))
+    route = _GEMM.route((a, b, bias, None), activation, allows_tf32(a.dtype))
     return route if isinstance(route, Plan) else None
 
 
-def all_for_torch(a: Tensor, b: Tensor, bias: Tensor | None, training: bool) -> bool:
-    """Whether torch would be handed the product, and in training both gradients too."""
-    try:
-        forward = _describe(a, b, bias, None, "none", allows_tf32(a))
-    except Unfit:
-        return False
-    (m, n, k), (left, right) = forward.shape, list(str(forward.options["layout"]))
-    flipped = {"n": "t", "t": "n"}
-    # As in `_backward`, where each gradient is stored as its tensor is.
-    gradients = [
-        ((m, k, n), "n" + flipped[right]) if left == "n" else ((k, m, n), right + "t"),
-        ((k, n, m), flipped[left] + "n") if right == "n" else ((n, k, m), "t" + left),
-    ]
-    requests = [forward] + [
-        dataclasses.replace(
-            forward, shape=shape, options={**forward.options, "layout": layout, "bias": False}
-        )
-        for shape, layout in gradients * training
-    ]
-    return all(_GEMM.leaves_to_torch(request, a.device) for request in requests)
+def all_for_torch(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> bool:
+    """Whether torch would be handed the product, and both gradients too if any is needed."""
+    sizes = [math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]]
+    if is_compiling():
+        # One graph serves every value of a dynamic size, so a typical one stands for them.
+        sizes = [static_or(size, 4096) for size in sizes]
+    layout = ("t" if _transposed(a) else "n") + ("t" if b.stride(-2) == 1 else "n")
+    options = layout, bias is not None, activation
+    verdict: bool = _all_for_torch(*sizes, *options, needs_grad(a, b, bias), a.dtype, a.device)
+    return verdict
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _all_for_torch(*arguments: Any) -> bool:
+    batch, m, n, k, layout, bias, activation, training, dtype, device = arguments
+    tf32 = allows_tf32(dtype)
+    products = [((m, n, k), _options(layout, batch, bias, activation, tf32))]
+    if training:
+        # As in `_backward`, where each gradient is stored as its tensor is.
+        (left, right), flipped = layout, {"n": "t", "t": "n"}
+        for shape, stored in (
+            ((m, k, n), "n" + flipped[right]) if left == "n" else ((k, m, n), right + "t"),
+            ((k, n, m), flipped[left] + "n") if right == "n" else ((n, k, m), "t" + left),
+        ):
+            products.append((shape, _options(stored, batch, False, "none", tf32)))
+    requests = (Request(shape, dtype, {}, [], options) for shape, options in products)
+    return all(_GEMM.leaves_to_torch(request, device) for request in requests)
 
 
 def gemm_into(a: Tensor, b: Tensor, out: Tensor) -> None:
     """`out` is dense, aligned to 16 bytes, and apart from `a` and `b`."""
-    _GEMM((a, b, None, out), "none", allows_tf32(a))
+    _GEMM((a, b, None, out), "none", allows_tf32(a.dtype))
     torch.autograd.graph.increment_version(out)
 
 
@@ -126,16 +137,19 @@ def _fake(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, _, activation = inputs
+    a, b, bias, activation = inputs
     if activation != "none":
         raise RuntimeError("a fused activation has no gradient; tunekit.ops.linear unfuses it")
     # Each is needed only for the other's gradient.
-    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
-    ctx.transposed = [t.stride(-2) == 1 and t.stride(-1) != 1 for t in (a, b)]
+    saved = a if b.requires_grad else None, b if a.requires_grad else None
+    # In the order of torch's addmm or mm, since either may stand in when a checkpoint recomputes.
+    ctx.order = 1 if bias is not None else -1
+    ctx.save_for_backward(*saved[:: ctx.order])
+    ctx.transposed = _transposed(a), _transposed(b)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    a, b = ctx.saved_tensors
+    a, b = ctx.saved_tensors[:: ctx.order]
     reason = None if under_mode() else _coverage.obstacle(grad)
 
     def product(left: Tensor, right: Tensor, transposed: bool) -> Tensor:

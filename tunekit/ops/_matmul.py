@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from tunekit.compat.torch import reshaped
 from tunekit.core.errors import choose
 from tunekit.ops import _coverage, _shortcuts
 from tunekit.ops._coverage import needs_grad, refuse
@@ -17,7 +19,7 @@ from tunekit.ops._gemm import ACTIVATIONS, all_for_torch, gemm, gemm_into, plan
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As `torch.matmul`."""
     key = _shortcuts.key("matmul", input, other) if out is None else None
-    if key and (shortcut := _shortcuts.known.get(key)):
+    if shortcut := key and _shortcuts.known.get(key):
         return shortcut(input, other)  # type: ignore[no-any-return]
 
     def in_torch() -> Tensor:
@@ -40,17 +42,19 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
         return matmul(b.mT, a.t()).mT.contiguous() if a.dim() == 2 else matmul(b.mT, a)
 
     a, b = _as_batches(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b)
-    if key and all_for_torch(a, b, None, needs_grad(a, b)):
-        return _shortcuts.to_torch(key, torch.matmul)(input, other)
     if out is None:
-        c: Tensor = gemm(a, b, None, "none")
-        return c if c.shape == shape else c.view(shape)
+        if shortcut is not False and all_for_torch(a, b, None, "none"):
+            return _shortcuts.to_torch(key, torch.matmul)(input, other)
+        if key:
+            _shortcuts.known.add(key, False)
+        return reshaped(gemm(a, b, None, "none"), shape)
     if out.shape != shape:
         out.resize_(shape)
-    if is_compiling() or not _writable(out, a, b):
+    if is_compiling():
         return out.copy_(gemm(a, b, None, "none").view(shape))
-    gemm_into(a, b, out.view(*a.shape[:-1], b.shape[-1]))
-    return out
+    target = out if _writable(out, a, b) else a.new_empty(shape)
+    gemm_into(a, b, target.view(*a.shape[:-1], b.shape[-1]))
+    return out if target is out else out.copy_(target)
 
 
 def linear(
@@ -60,7 +64,7 @@ def linear(
     name = activation or "none"
     name = name if name in ACTIVATIONS else choose("activation", name, ACTIVATIONS)
     key = _shortcuts.key(name, input, weight, bias)
-    if key and (shortcut := _shortcuts.known.get(key)):
+    if shortcut := key and _shortcuts.known.get(key):
         return shortcut(input, weight, bias)  # type: ignore[no-any-return]
     return _linear(input, weight, bias, name, key)
 
@@ -92,18 +96,18 @@ def _linear(
     # The backward pass needs what goes into the activation, so training does not fuse it.
     fused = "none" if training else name
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-    if key and fused == "none" and all_for_torch(rows, w.t(), b, training):
-        shortcut = _shortcuts.to_torch(key, lambda *given: activate(functional.linear(*given)))
-        return shortcut(input, weight, bias)
-    if key and not training and x is input and w is weight and b is bias:
-        # A plan takes only addresses from its tensors, so later calls need no views.
-        launch = rows.data_ptr() == x.data_ptr() and plan(rows, w.t(), b, fused)
-        if launch and x.dim() == 2:
-            _shortcuts.known.add(key, lambda *given: launch(*given, None)[0])
-        elif launch:
-            _shortcuts.known.add(key, lambda *given: launch(*given, None)[0].view(shape))
-    y: Tensor = gemm(rows, w.t(), b, fused)
-    y = y if x.dim() == 2 else y.view(shape)
+    if not key or key not in _shortcuts.known:
+        # In eager inference, the ordinary route to torch is the one that fuses the activation.
+        if (fused == "none" or is_compiling()) and all_for_torch(rows, w.t(), b, fused):
+            shortcut = _shortcuts.to_torch(key, lambda *given: activate(functional.linear(*given)))
+            return shortcut(input, weight, bias)
+        if key:
+            # A plan takes only addresses from its tensors, so later calls need no views.
+            given = x is input and w is weight and b is bias and rows.data_ptr() == x.data_ptr()
+            run: Any = given and not training and plan(rows, w.t(), b, fused)
+            direct = bool(run) and (lambda *given: reshaped(run(*given, None)[0], shape))
+            _shortcuts.known.add(key, direct)
+    y = reshaped(gemm(rows, w.t(), b, fused), shape)
     return activate(y) if training else y
 
 

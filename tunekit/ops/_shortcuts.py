@@ -13,6 +13,7 @@ from tunekit.runtime import dispatch
 from tunekit.runtime.switches import strict
 
 Key = tuple[Any, ...]
+# A function of the call's tensors, or False for a call that is known to have no shortcut.
 known = dispatch.Routes()
 
 
@@ -23,16 +24,20 @@ def key(name: str, *tensors: Any) -> Key | None:
     for tensor in tensors:
         if type(tensor) not in PLAIN_OR_NONE:
             return None
-    cast = any_autocast() and autocast_dtype(tensors[0])
-    mode = name, needs_grad(*tensors), cast, allows_tf32(tensors[0]), strict()
+    cast = (
+        any_autocast() and (tensors[0].is_cuda or tensors[0].is_cpu) and autocast_dtype(tensors[0])
+    )
+    mode = name, needs_grad(*tensors), cast, allows_tf32(tensors[0].dtype), strict()
     try:
         return mode, *map(dispatch.signature, tensors)
     except RuntimeError:
         return None
 
 
-def to_torch(key: Key, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def to_torch(key: Key | None, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Send such calls to torch from now on, forward and backward, with none of our overhead."""
+    if key is None:
+        return function
 
     def shortcut(*tensors: Any) -> Tensor:
         dispatch.handed_over["gemm"] += 1

@@ -118,10 +118,10 @@ class Dispatcher:
 
     def leaves_to_torch(self, request: Request, where: torch.device) -> bool:
         """Whether such a call is sure to go to torch. Nothing is compiled or tuned to find out."""
+        if strict() or on_miss() != "predict":
+            return False
         task = self._task(request, where)
-        found = lookup.stored(task)
-        settled = bool(found) or on_miss() == "predict"
-        return settled and not strict() and not lookup.beats_torch(task, found)
+        return not lookup.beats_torch(task, lookup.stored(task))
 
     def _task(self, request: Request, where: torch.device) -> Task:
         kernel = registry.find(self._kernel)

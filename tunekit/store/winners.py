@@ -51,7 +51,7 @@ class Winner(Struct, frozen=True, kw_only=True):
             raise InputError("the study is modeled, and the store takes only measured winners")
         if study.best is None or not study.complete:
             raise InputError("the study is incomplete or has no winner")
-        torch = study.baselines.get("torch")
+        torchs = [t.time_us for name, t in study.baselines.items() if name in ("torch", "fused")]
         return cls(
             kernel=study.kernel,
             device=study.device.name,
@@ -59,7 +59,7 @@ class Winner(Struct, frozen=True, kw_only=True):
             problem=study.problem,
             config=study.best.config,
             time_us=study.best.time_us,
-            torch_us=torch.time_us if torch else None,
+            torch_us=min(torchs, default=None),
         )
 
 

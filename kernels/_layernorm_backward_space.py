@@ -84,7 +84,8 @@ def space(problem: Problem, device: Device) -> Space:
         "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 64)),
         "BLOCK_N": [width for width in widths if width],
         "EXTRA_N": sorted({0, _rows.second_piece(cols)}),
-        "programs_per_sm": (1, 2, 4, 8, 16),
+        # Without a pipeline only other programs hide a load, so each one that fits counts.
+        "programs_per_sm": (1, 2, 4, 8) if staged else (1, 2, 3, 4, 5, 6, 8, 12, 16),
         "num_warps": powers_of_2(1, 1024 // lanes),
         "num_stages": (1, 2, 3, 4),
     }

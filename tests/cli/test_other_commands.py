@@ -70,3 +70,9 @@ def test_bad_input(tmp_path, arguments, message):
     done = cli(*arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_bench_names_the_shapes_of_a_suite(tmp_path):
+    done = cli("bench", "softmax", "--shape", "32, 4097", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "Did you mean 32x4096" in done.stderr

@@ -11,8 +11,9 @@ from tunekit.api import NoWinnerError
 from tunekit.bench import Result, race, suite
 from tunekit.cli import console, tune
 from tunekit.cli.options import DeviceName, Json
-from tunekit.core.errors import InputError
-from tunekit.core.kernel import Task
+from tunekit.core.errors import InputError, choose
+from tunekit.core.kernel import Kernel, Task
+from tunekit.core.problem import parse_sizes
 from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
 from tunekit.store import naming
@@ -22,6 +23,9 @@ from tunekit.store.study import Best, Study, load
 def bench(
     kernels: Annotated[
         list[str] | None, Argument(metavar="[KERNEL]...", help="Default: all of them.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, Option(metavar="S", help="Only the suites' problems of this shape.")
     ] = None,
     device: DeviceName = None,
     studies: Annotated[
@@ -37,16 +41,17 @@ def bench(
     from tunekit.search.tuner import versions
 
     found = [registry.find(name) for name in kernels or registry.names()]
+    wanted = _shapes(found, shape or [])
     results = []
     with Machine(device, "measure") as machine:
         gpu = machine.device
         for kernel in found:
-            tasks = suite(kernel, machine)
+            tasks = [t for t in suite(kernel, machine) if not wanted or t.problem.shape in wanted]
             rows = [
                 race(machine, task, _winner(task, machine, studies), not no_peers) for task in tasks
             ]
             results += rows
-            if not json:
+            if rows and not json:
                 _show(
                     f"{kernel.name} on {gpu.product}: microseconds, and tunekit's speed",
                     tasks,
@@ -55,6 +60,12 @@ def bench(
     if json:
         card = {"name": gpu.name, "product": gpu.product}
         console.show_json({"device": card, "versions": versions(), "results": results})
+
+
+def _shapes(kernels: Sequence[Kernel], words: Sequence[str]) -> set[tuple[int, ...]]:
+    known = {problem.shape_text: problem.shape for kernel in kernels for problem in kernel.suite}
+    spelled = ("x".join(map(str, parse_sizes(word))) or word for word in words)
+    return {known[choose("suite shape", text, known)] for text in spelled}
 
 
 def _winner(task: Task, machine: Machine, folder: Path | None) -> Best:

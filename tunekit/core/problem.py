@@ -59,7 +59,7 @@ def parse_dtype(dtype: object) -> str:
 
 
 def parse_shape(shape: Shape, axes: Sequence[str], example: Sequence[int]) -> tuple[int, ...]:
-    sizes = _sizes(shape)
+    sizes = parse_sizes(shape)
     if len(sizes) != len(axes) or min(sizes) < 1:
         raise InputError(
             f"bad shape {quote(shape)}: expected {'x'.join(axes)}, {len(axes)} whole numbers "
@@ -68,7 +68,7 @@ def parse_shape(shape: Shape, axes: Sequence[str], example: Sequence[int]) -> tu
     return sizes
 
 
-def _sizes(shape: Shape) -> tuple[int, ...]:
+def parse_sizes(shape: Shape) -> tuple[int, ...]:
     """The sizes that `shape` holds, or none if any of them is not a number."""
     if isinstance(shape, str):
         words = re.split(r" ?[xX×,] ?| ", " ".join(shape.split()).strip("()[]"))

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import tunekit
 from tunekit import ops
-from tunekit.runtime import dispatch, plan
+from tunekit.runtime import plan
 
 BATCH = 128
 
@@ -94,7 +94,6 @@ def train(name, build, inputs):
     for step in range(20):
         for key, model in models.items():
             os.environ["TUNEKIT_STRICT"] = str(int(key == "strict"))
-            dispatch.handed_over.clear()
             launched, call = [], plan.Plan.__call__
             if step == 0:
                 plan.Plan.__call__ = lambda *a, c=call, log=launched: log.append(1) or c(*a)
@@ -107,14 +106,14 @@ def train(name, build, inputs):
             losses[key].append(loss.item())
             times[key].append((time.perf_counter() - started) * 1e3)
             plan.Plan.__call__ = call
-            served[key].append((len(launched), len(launched) + dispatch.handed_over.total()))
+            served[key].append(len(launched))
     base = statistics.median(times["torch"])
     print(
         f"{name}: torch {base:.1f} ms, loss {losses['torch'][0]:.4f} to {losses['torch'][-1]:.4f}"
     )
     for key in ("patched", "strict"):
         drift = max(abs(a - b) for a, b in zip(losses[key], losses["torch"], strict=True))
-        ms, (ours, calls) = statistics.median(times[key]), served[key][0]
+        ms, ours, calls = statistics.median(times[key]), served[key][0], served["strict"][0]
         print(f"  {key}: {ms:.1f} ms, {base / ms:.3f}x, served {ours}/{calls}, loss +-{drift:.4f}")
 
 

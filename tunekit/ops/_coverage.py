@@ -69,8 +69,6 @@ def hand_over(name: str, reason: str, in_torch: Callable[[], T]) -> T:
     """Let torch make a call that the kernels do not cover, unless TUNEKIT_STRICT forbids it."""
     if switches.strict():
         raise UnsupportedError(f"TUNEKIT_STRICT is set, and {name} cannot run its kernel: {reason}")
-    if not is_compiling():
-        dispatch.handed_over[name] += 1
     return in_torch()
 
 

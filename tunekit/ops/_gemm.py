@@ -12,8 +12,9 @@ from tunekit.core.launch import Operand
 from tunekit.ops import _coverage, _rows
 from tunekit.ops._coverage import needs_grad
 from tunekit.ops._op import Op
-from tunekit.runtime.dispatch import Dispatcher, Request, Unfit, operand
+from tunekit.runtime.dispatch import Dispatcher, Request, TorchRoute, Unfit, operand
 from tunekit.runtime.plan import Plan
+from tunekit.runtime.switches import strict
 
 ACTIVATIONS: dict[str, Any] = {
     "none": lambda x: x,
@@ -94,6 +95,8 @@ def _run(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Tensor:
 def plan(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Plan | None:
     """The launches that read these tensors where they lie, if that is how the call is served."""
     route = _GEMM.route((a, b, bias, None), activation, allows_tf32(a.dtype))
+    if isinstance(route, TorchRoute) and strict():
+        return route.plan()
     return route if isinstance(route, Plan) else None
 
 

@@ -36,12 +36,6 @@ def key(name: str, *tensors: Any) -> Key | None:
 
 def to_torch(key: Key | None, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Send such calls to torch from now on, forward and backward, with none of our overhead."""
-    if key is None:
-        return function
-
-    def shortcut(*tensors: Any) -> Tensor:
-        dispatch.handed_over["gemm"] += 1
-        return function(*tensors)
-
-    known.add(key, shortcut)
-    return shortcut
+    if key:
+        known.add(key, function)
+    return function

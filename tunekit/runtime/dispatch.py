@@ -4,7 +4,6 @@ import functools
 import math
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,8 +30,6 @@ Route = Callable[..., Sequence[Any]]
 # Routes are small, but a server can meet new shapes for ever.
 _MAX_ROUTES = 8192
 _building = threading.RLock()
-# Calls that went to torch, by kernel.
-handed_over: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
@@ -94,6 +91,19 @@ class Routes(dict[tuple[Any, ...], Any]):
         self[key] = route
 
 
+@dataclass(frozen=True)
+class TorchRoute:
+    """For a problem at which torch is the faster. Under TUNEKIT_STRICT it runs the kernel."""
+
+    plan: Callable[[], Plan]
+    in_torch: Route
+
+    def __call__(self, *tensors: Any) -> Sequence[Any]:
+        if strict():
+            return self.plan()(*tensors)
+        return self.in_torch(*tensors)
+
+
 class Dispatcher:
     """`describe` and `in_torch` take a call's tensors and then its settings."""
 
@@ -148,14 +158,7 @@ class Dispatcher:
         plan = functools.cache(lambda: _first_plan(task, request, [w.config for w in found], where))
         if lookup.beats_torch(task, found):
             return plan()
-
-        def torch_unless_strict(*given: Any) -> Sequence[Any]:
-            if strict():
-                return plan()(*given)
-            handed_over[self._kernel] += 1
-            return self._in_torch(*given, *settings)
-
-        return torch_unless_strict
+        return TorchRoute(plan, lambda *given: self._in_torch(*given, *settings))
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class Study(Struct, frozen=True, kw_only=True):
     work: Work | None = None
     # None if no config worked.
     best: Best | None
-    # torch, copy and default, timed in the winner's last round; modeled studies have default.
+    # torch, its limits and default, timed in the winner's last round; modeled studies have default.
     baselines: dict[str, Timing] = field(default_factory=dict)
     trials: tuple[Trial, ...]
 

@@ -12,6 +12,7 @@ from tunekit.store.study import Study, load
 
 if TYPE_CHECKING:
     from tunekit import nn, ops
+    from tunekit.decorator import autotune
     from tunekit.nn import patch, unpatch
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "TunekitError",
     "UnsupportedError",
     "__version__",
+    "autotune",
     "load",
     "nn",
     "occupancy",
@@ -38,6 +40,8 @@ def __getattr__(name: str) -> Any:
     """The parts that need torch load when they are first used."""
     if name in ("nn", "ops"):
         return importlib.import_module(f"tunekit.{name}")
+    if name == "autotune":
+        return importlib.import_module("tunekit.decorator").autotune
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("tunekit.nn"), name)
     raise AttributeError(f"module 'tunekit' has no attribute {name!r}")

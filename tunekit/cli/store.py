@@ -19,7 +19,9 @@ from tunekit.model import catalog
 from tunekit.store import files, winners
 from tunekit.store.winners import Winner
 
-app = typer.Typer(help="The measured winners that the ops use.", no_args_is_help=True)
+app = typer.Typer(
+    help="The measured winners that the ops and decorated kernels use.", no_args_is_help=True
+)
 
 
 @app.command("list")
@@ -34,7 +36,8 @@ def list_(json: Json = False) -> None:
         ["problem", "device", "Triton", "us", "torch us", "config"],
         (
             [
-                f"{w.kernel} {w.problem.shape_text} {w.problem.dtype} {w.problem.options}",
+                f"{w.kernel} {'' if w.code else w.problem.shape_text + ' '}{w.problem.dtype} "
+                f"{w.problem.options}",
                 *(w.device, w.triton, f"{w.time_us:.2f}"),
                 *(f"{w.torch_us:.2f}" if w.torch_us else "-", str(w.config)),
             ]
@@ -67,11 +70,16 @@ def import_(
         for number, winner in enumerate(winners.read(path), 1):
             winner = replace(winner, device=winner.device.strip().lower())
             try:
-                checked.append((winner, _task(winner, catalog.devices().get(winner.device))))
+                device = catalog.devices().get(winner.device)
+                # A decorated kernel checks its winner itself, against its own configs.
+                checked.append((winner, None if winner.code else _task(winner, device)))
             except InputError as error:
                 raise InputError(f"{path}: winner {number}: {error}") from None
     for winner, task in checked:
-        winners.remember(winner, task)
+        if task:
+            winners.remember(winner, task)
+        else:
+            winners.remember_decorated(winner)
     console.note(f"Imported {len(checked)} winners into {winners.home()}")
 
 
@@ -82,7 +90,8 @@ def warm(device: DeviceName = None) -> None:
         if machine.note:
             console.note(machine.note)
         gpu = machine.device
-        own = [winner for winner in winners.everything() if winner.device == gpu.name]
+        # A decorated kernel's source is not here to compile.
+        own = [w for w in winners.everything() if w.device == gpu.name and not w.code]
         pool, futures, failures = machine.full_pool(), [], []
         for winner in (*own, *winners.shipped(gpu.name)):
             try:

@@ -1,11 +1,13 @@
 """torch's private names. Tested on torch 2.11 and 2.13."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
 _modes = _C._len_torch_dispatch_stack
@@ -30,6 +32,11 @@ def transformed() -> bool:
 
 def under_mode() -> bool:
     return bool(_modes())
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """What runs inside is hidden from dispatch modes, such as a flop counter or a checkpoint's."""
+    return _disable_current_modes()
 
 
 def has_memory(tensor: Tensor) -> bool:

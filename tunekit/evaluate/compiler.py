@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from tunekit.compat import jit
 from tunekit.compat import triton as compat
 from tunekit.core.binary import Binary, Source
 from tunekit.core.device import Architecture
@@ -24,6 +25,10 @@ class Compiler:
 
     def build(self, source: Source, arch: Architecture) -> tuple[Binary, Usage]:
         kernel = compat.compile_source(source, arch)
+        return compat.to_binary(kernel), _usage(kernel, arch)
+
+    def resume(self, lowered: jit.Lowered, arch: Architecture) -> tuple[Binary, Usage]:
+        kernel = jit.compile_lowered(lowered)
         return compat.to_binary(kernel), _usage(kernel, arch)
 
     def listing(self, source: Source, arch: Architecture, stage: str) -> str:

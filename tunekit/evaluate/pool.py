@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -47,11 +48,20 @@ class CompilePool:
         for slot in range(self.size):
             self._idle.put(slot)
         self._built: dict[tuple[Source, str], tuple[Binary, Usage]] = {}
+        self._resumed: dict[str, Future[tuple[Binary, Usage]]] = {}
         self._lock = threading.Lock()
         self._closed = False
 
     def submit(self, task: Task, config: Config) -> Future[Build]:
         return self._threads.submit(self._build, task, config)
+
+    def resume(
+        self, key: str, lower: Callable[[], Any], arch: Architecture
+    ) -> Future[tuple[Binary, Usage]]:
+        """Finish a kernel that only the caller can read. `lower` is its front end, and runs now."""
+        if key not in self._resumed:
+            self._resumed[key] = self._threads.submit(self._call, "resume", lower(), arch)
+        return self._resumed[key]
 
     def listing(self, task: Task, config: Config, stage: str) -> str:
         """The code of each of a config's launches, at one stage of the compiler."""

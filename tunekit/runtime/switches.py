@@ -1,4 +1,4 @@
-"""The environment variables that steer the ops. Each is read when it is needed."""
+"""The environment variables that steer the ops and the decorator. Each is read when needed."""
 
 import os
 
@@ -9,6 +9,6 @@ def strict() -> bool:
     return os.environ.get("TUNEKIT_STRICT", "").strip().lower() in ("1", "true", "yes", "on")
 
 
-def on_miss() -> str:
-    word = os.environ.get("TUNEKIT_ON_MISS") or "predict"
+def on_miss(default: str = "predict") -> str:
+    word = os.environ.get("TUNEKIT_ON_MISS") or default
     return choose("TUNEKIT_ON_MISS", word, ("predict", "tune", "error"))

@@ -1,16 +1,17 @@
-"""The winners' store: the measured configs that the ops look up.
+"""The winners' store: the measured configs that the ops and decorated kernels look up.
 
 Each winner is a file of its own, in a folder for its bucket. Writers replace whole files, so
-they need no lock, and a look-up reads one folder however many winners there are.
+a killed one loses nothing, and a look-up reads one folder however many winners there are.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 import platformdirs
@@ -31,7 +32,7 @@ FORMAT_VERSION: Final = 1
 listeners: list[Callable[[], None]] = []
 
 
-class Winner(Struct, frozen=True, kw_only=True):
+class Winner(Struct, frozen=True, kw_only=True, omit_defaults=True):
     kernel: str
     device: str
     triton: str
@@ -40,6 +41,8 @@ class Winner(Struct, frozen=True, kw_only=True):
     time_us: Microseconds
     # torch's own time, measured beside it.
     torch_us: Microseconds | None = None
+    # For a decorated kernel: a hash of its source and configs.
+    code: str | None = None
 
     @property
     def beats_torch(self) -> bool:
@@ -61,6 +64,22 @@ class Winner(Struct, frozen=True, kw_only=True):
             time_us=study.best.time_us,
             torch_us=min(torchs, default=None),
         )
+
+
+class Address(NamedTuple):
+    """All that a decorated kernel's winner depends on. The problem is the key and the dtypes."""
+
+    kernel: str
+    code: str
+    device: str
+    triton: str
+    problem: Problem
+
+    @property
+    def path(self) -> Path:
+        """Keys that differ only in their values share a folder."""
+        folder = _digest(Problem((), self.problem.dtype), *self[:4])
+        return home() / "winners" / folder / f"{_digest(self.problem)}.json"
 
 
 class Bundle(Struct, frozen=True):
@@ -99,6 +118,44 @@ def remember(winner: Winner, task: Task) -> None:
     folder = _folder(winner.kernel, winner.device, task.kernel.bucket(task.problem))
     write_atomically(folder / f"{_digest(winner.problem, winner.triton)}.json", encode([winner]))
     _notify()
+
+
+def remember_decorated(winner: Winner) -> None:
+    assert winner.code is not None
+    address = Address(winner.kernel, winner.code, winner.device, winner.triton, winner.problem)
+    write_atomically(address.path, encode([winner]))
+
+
+def at(address: Address) -> list[Winner]:
+    """Its winner, if it has one. One file is read, however many there are."""
+    path = address.path
+    return list(_read_each([path] if os.path.lexists(path) else []))
+
+
+def beside(address: Address) -> list[Winner]:
+    """The winners of the same code and dtypes, at any key."""
+    return list(_read_all(address.path.parent, "*.json"))
+
+
+def study_path(address: Address) -> Path:
+    path = address.path
+    return home() / "studies" / f"{address.kernel[:80]}-{path.parent.name[:8]}-{path.name}"
+
+
+@contextlib.contextmanager
+def locked(address: Address) -> Iterator[None]:
+    """Keep other threads and processes from searching for this winner. It ends with its holder."""
+    import filelock
+
+    lock = filelock.FileLock(address.path.with_suffix(".lock"))
+    # In a store that cannot be written, everyone searches, and is warned when saving fails.
+    with contextlib.suppress(OSError, NotImplementedError):
+        address.path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def in_bucket(kernel: str, device: str, bucket: Problem) -> list[Winner]:
@@ -140,6 +197,10 @@ def _read_all(folder: Path, pattern: str) -> Iterator[Winner]:
     except OSError as error:
         warnings.warn(f"tunekit cannot read its store: {error}", stacklevel=2)
         return
+    yield from _read_each(paths)
+
+
+def _read_each(paths: Iterable[Path]) -> Iterator[Winner]:
     for path in paths:
         try:
             yield from read(path)

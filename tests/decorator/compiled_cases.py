@@ -1,0 +1,216 @@
+"""The path that compiles. test_compiled.py runs these without the interpreter."""
+
+import gc
+import time
+import weakref
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tunekit
+from tests.decorator import pretend
+from tests.decorator.kernels import add, blocks, flawed, run_add, vectors
+from tests.support import children
+from tunekit.compat import jit
+from tunekit.decorator import crew
+
+pretend.install()
+pytestmark = pytest.mark.filterwarnings("error:tunekit")
+
+
+def decorated(configs=None, kernel=add, **terms):
+    return tunekit.autotune(configs or flawed(), ["n"], **terms)(kernel)
+
+
+def test_a_faulting_an_endless_and_a_wrong_config():
+    fates = {pretend.HANGS: "timeout", pretend.FAULTS: "crashed", pretend.IS_WRONG: "wrong"}
+    bad = [triton.Config({"BLOCK": 512, "FLAW": "none"}, num_stages=stages) for stages in fates]
+    kernel = decorated([*bad, *flawed("broken"), triton.Config(flawed()[0].kwargs, num_warps=64)])
+    pretend.launches.clear()
+    with pytest.warns(UserWarning, match="tunekit") as caught:
+        assert run_add(kernel)["BLOCK"] == 128
+    told = "\n".join(str(each.message) for each in caught)
+    for stages, status in fates.items():
+        assert f"num_stages={stages}: {status}" in told
+    assert "no_such_method" in told
+    [pruned] = [trial for trial in kernel.study.trials if trial.status == "pruned"]
+    assert pruned.reason.startswith("threads")
+    assert kernel.study.best.resources.compiled
+    assert pretend.launches == [(3, 1, 1)]
+
+
+def test_the_winners_own_launch_compiles_nothing(tmp_path, monkeypatch):
+    hits = []
+    monkeypatch.setattr(
+        triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit)
+    )
+    run_add(decorated(), dtype=torch.half)
+    assert hits == [True]
+
+
+@triton.jit
+def product(a, b, c, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tl.store(c + at, tl.math.erf(tl.dot(tl.load(a + at), tl.load(b + at))))
+
+
+def test_compiling_in_two_halves_gives_the_same_machine_code(monkeypatch):
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    tensors = vectors(16, torch.half)
+    lowered = jit.Stack(product).specialize(0, tensors, {"BLOCK": 64}).lower()
+    resumed, whole = jit.compile_lowered(lowered), product.warmup(*tensors, BLOCK=64, grid=(1,))
+    assert resumed.hash == whole.hash
+    assert resumed.asm["sass"] == whole.asm["sass"]
+
+
+@pytest.mark.parametrize("heuristic", [False, True])
+def test_a_warm_call_skips_tritons_launch_path_until_something_changes(heuristic, monkeypatch):
+    configs = [triton.Config({"BLOCK": block}) for block in (64, 128)] if heuristic else None
+    inner = triton.heuristics({"FLAW": lambda _: "none"})(add) if heuristic else add
+    kernel, slow, run = decorated(configs, inner), [], add.run
+    monkeypatch.setattr(add, "run", lambda *a, **k: slow.append(1) or run(*a, **k), raising=False)
+
+    def through_triton(offset=0, n=288):
+        x, y, out = (tensor[offset : offset + n] for tensor in vectors())
+        slow.clear()
+        assert kernel[blocks(n)](x, y, out, n=n).name == "add"
+        assert torch.equal(out, x + y)
+        assert pretend.launches[-1] == (triton.cdiv(n, kernel.best_config.kwargs["BLOCK"]), 1, 1)
+        return bool(slow)
+
+    assert [through_triton(), through_triton()] == [True, False]
+    assert [through_triton(offset=1), through_triton(offset=1)] == [True, False]
+    kernel.cache.update(dict.fromkeys(kernel.cache, kernel.configs[0]))
+    assert [through_triton(), through_triton()] == [True, False]
+    assert kernel.best_config is kernel.configs[0]
+    monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [lambda _: None])
+    assert through_triton()
+
+
+def test_the_copies_are_freed_without_the_garbage_collector(monkeypatch):
+    arenas, share = [], pretend.Gpu.share
+
+    def watched(self, size_bytes):
+        arena, handle = share(self, size_bytes)
+        arenas.append(weakref.ref(arena.untyped_storage()))
+        return arena, handle
+
+    monkeypatch.setattr(pretend.Gpu, "share", watched)
+    gc.disable()
+    try:
+        with pytest.warns(UserWarning, match="tunekit"):
+            run_add(decorated(flawed("broken"), reference=lambda x, y: x + y))
+        assert [arena() for arena in arenas] == [None]
+    finally:
+        gc.enable()
+
+
+def test_isolate_false_launches_here():
+    pretend.launches.clear()
+    run_add(decorated(isolate=False))
+    assert len(pretend.launches) > 10
+
+
+def test_without_a_worker_it_tunes_here(monkeypatch):
+    monkeypatch.setattr(
+        pretend.Gpu, "share", lambda _, size: (torch.empty(size).view(torch.uint8), "no/file")
+    )
+    with pytest.warns(UserWarning, match="worker did not start"):
+        run_add(decorated())
+
+
+def test_capture_never_searches(monkeypatch):
+    kernel = decorated([triton.Config(flawed()[2].kwargs, num_warps=64), *flawed()])
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="being captured"):
+        patch.setattr(pretend.Gpu, "capturing", lambda _: True)
+        assert run_add(kernel)["BLOCK"] == 32
+    assert kernel.study is None
+    assert run_add(kernel)["BLOCK"] == 128
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Compiles a function, and gives the configs that torch was handed in each launch."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton_package", lambda: True)
+    torch.compiler.reset()
+
+    def trace(function, *arguments, **options):
+        handed = []
+
+        def backend(graph, inputs):
+            for node in (node for module in graph.modules() for node in module.graph.nodes):
+                if "kernel_idx" in node.kwargs:
+                    configs = kernel_side_table.get_kernel(node.kwargs["kernel_idx"]).configs
+                    handed.append([config.kwargs["BLOCK"] for config in configs])
+            return graph
+
+        torch.compile(function, backend=backend, **options)(*arguments)
+        return handed
+
+    return trace
+
+
+def summing(kernel):
+    def function(x, y):
+        out, n = torch.empty_like(x), x.numel()
+        kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, out, n)
+        return out
+
+    return function
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("warm", [False, True])
+def test_torch_compile_gets_the_winner_alone(warm, dynamic, traced):
+    wrong = triton.Config({"BLOCK": 512, "FLAW": "none"}, num_stages=pretend.IS_WRONG)
+    kernel = decorated([wrong, *flawed()])
+    with pytest.warns(UserWarning, match="rejects BLOCK=512"):
+        study = warm and run_add(kernel) and kernel.study
+        handed = traced(summing(kernel), *vectors()[:2], fullgraph=True, dynamic=dynamic)
+    assert handed == [[128]]
+    study = study or kernel.study
+    run_add(kernel)
+    assert kernel.study is study
+
+
+def test_torch_compile_of_an_autograd_function_under_heuristics(traced):
+    configs = [triton.Config({"BLOCK": block}) for block in (64, 128)]
+    function = summing(triton.heuristics({"FLAW": lambda _: "none"})(decorated(configs)))
+
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return function(x, y)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return function(grad, grad), None
+
+    x, y, _ = vectors()
+    assert traced(lambda *a: Sum.apply(*a), x.requires_grad_(), y, fullgraph=True) == [[128]] * 2
+
+
+def test_integer_tensors_are_tuned_outside_the_graph(traced):
+    kernel, x = decorated(), torch.arange(300, dtype=torch.int32)
+    with pytest.warns(UserWarning, match="call it eagerly first"):
+        assert traced(summing(kernel), x, x + 1, fullgraph=True) == [[32]]
+    torch.compiler.reset()
+    assert traced(summing(kernel), x, x + 1) == []
+    assert kernel.best_config.kwargs["BLOCK"] == 128
+    torch.compiler.reset()
+    assert traced(summing(kernel), x, x + 1, fullgraph=True) == [[128]]
+
+
+def test_the_children_leave_when_idle(monkeypatch):
+    monkeypatch.setattr(crew, "IDLE_S", 0.5)
+    run_add(decorated())
+    assert children("self")
+    deadline = time.monotonic() + 30
+    while children("self") and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert children("self") == []

@@ -1,0 +1,213 @@
+"""The decorator, and the kernel that it makes."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import triton
+from torch.compiler import is_dynamo_compiling
+
+from tunekit.compat.jit import Stack, printing
+from tunekit.compat.torch import current_device
+from tunekit.core.errors import InputError, choose, quote, unknown
+from tunekit.core.settings import Settings
+from tunekit.decorator.choosing import Choice, Chooser
+from tunekit.decorator.configs import from_space, pruned
+from tunekit.decorator.identity import Key, bucket_rules, key_of, python_function
+from tunekit.decorator.terms import Hook, Invocation, Terms
+from tunekit.decorator.warm import Route, may_keep
+from tunekit.store.study import Study
+
+_MAX_ROUTES = 8192
+# Triton's interpreter patches `triton.language` for the whole process while it runs.
+_interpreting = threading.RLock()
+
+
+def autotune(
+    configs: Sequence[triton.Config] | None = None,
+    key: Sequence[str] = (),
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Hook | None = None,
+    post_hook: Hook | None = None,
+    warmup: int | None = None,
+    rep: int | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Hook | None = None,
+    cache_results: bool = False,
+    *,
+    space: Mapping[str, Iterable[Any]] | None = None,
+    constraint: Callable[[dict[str, Any]], bool] | None = None,
+    trials: int | None = None,
+    timeout: float | None = None,
+    reference: Hook | None = None,
+    check: bool | Sequence[str] = True,
+    isolate: bool | None = None,
+    buckets: Mapping[str, Any] | Sequence[str] | None = None,
+) -> Callable[[Any], "Autotuner"]:
+    """As `triton.autotune`, but configs compile in parallel, run on copies in another process
+    and are checked, and the winner is stored. docs/decorator.md describes the arguments.
+    """
+    if warmup is not None or rep is not None or use_cuda_graph:
+        message = "warmup, rep and use_cuda_graph are deprecated, and tunekit times in its own way"
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+    if space is not None and configs:
+        raise InputError("give configs or space, not both")
+    if space is None and constraint is not None:
+        raise InputError("a constraint goes with space, not with configs")
+    if isolate and do_bench:
+        raise InputError("a do_bench runs in this process, so it does not go with isolate=True")
+    if reference and not check:
+        raise InputError("a reference does not go with check=False")
+    if python_function(configs):
+        raise InputError("write @tunekit.autotune(configs=..., key=...), with its arguments")
+    listed = (
+        list(configs or [triton.Config({})]) if space is None else from_space(space, constraint)
+    )
+    for config in listed:
+        if not isinstance(config, triton.Config):
+            raise InputError(f"configs must be triton.Config values, not {quote(config)}")
+    top_k = (prune_configs_by or {}).get("top_k", 1.0)
+    if not (isinstance(top_k, int) or (isinstance(top_k, float) and top_k <= 1)) or top_k <= 0:
+        raise InputError(f"top_k must be a count, or a share of at most 1.0, not {quote(top_k)}")
+    budget = Settings.parse("guided", trials, timeout, 0, True)
+    terms = Terms(
+        keys=_names(key),
+        buckets=bucket_rules(buckets),
+        prune_configs_by=prune_configs_by or {},
+        reset_to_zero=_names(reset_to_zero),
+        pre_hook=pre_hook,
+        post_hook=post_hook,
+        do_bench=do_bench,
+        trials=budget.trials,
+        timeout_s=budget.timeout_s,
+        reference=reference,
+        check=check if isinstance(check, bool) else _names(check),
+        isolate=isolate,
+    )
+
+    def decorate(fn: Any) -> Autotuner:
+        if not hasattr(fn, "arg_names"):
+            raise InputError(f"@tunekit.autotune goes above @triton.jit, and got {quote(fn)}")
+        checked = () if isinstance(terms.check, bool) else terms.check
+        for name in (*terms.reset_to_zero, *_names(restore_value), *checked):
+            if name not in fn.arg_names:
+                raise unknown("argument", name, fn.arg_names)
+        for name in terms.buckets.keys() - set(terms.keys):
+            choose("key in buckets", name, terms.keys)
+        for name in set(terms.keys) - set(fn.arg_names):
+            # Triton 3.6 passes over these, so kernels that have one must go on working.
+            warnings.warn(f"tunekit: {unknown('key', name, fn.arg_names)}", stacklevel=2)
+        return Autotuner(fn, listed, terms)
+
+    return decorate
+
+
+def _names(given: Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+class Autotuner:
+    """No subclass of Triton's: torch.compile would take its configs, and search them again."""
+
+    def __init__(self, fn: Any, configs: list[triton.Config], terms: Terms) -> None:
+        self.fn, self.base_fn, self.arg_names = fn, python_function(fn), fn.arg_names
+        self.configs, self.keys = configs, list(terms.keys)
+        self.cache: dict[Key, triton.Config] = {}
+        self.best_config: triton.Config | None = None
+        # Of the last search in this process. Times are in milliseconds, as Triton's are.
+        self.study: Study | None = None
+        self.configs_timings: dict[triton.Config, list[float]] = {}
+        self.bench_time: float | None = None
+
+        self.terms, self.stack = terms, Stack(fn)
+        tuned = {name for config in configs for name in config.all_kwargs()}
+        tuned.update(name for name, _ in self.stack.heuristics)
+        self._blanks = dict.fromkeys(name for name in fn.arg_names if name in tuned)
+        self._key_names = [name for name in terms.keys if name in fn.arg_names]
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._warned: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<tunekit.autotune of {self.base_fn.__name__}, {len(self.configs)} configs>"
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            from tunekit.decorator import tracing
+
+            return tracing.run(self, args, kwargs, grid)
+        if warmup:
+            return self.warmup(*args, grid=grid, **kwargs)
+        stack = self.stack
+        if not stack.plain():
+            return self._run_through_triton(Invocation(stack, args, kwargs, grid))
+        device = current_device()
+        try:
+            bound, kinds, options = stack.binder(device)(*args, **kwargs, **self._blanks)
+            values = [bound[name] for name in self._key_names]
+            signature = (device, *kinds, *values, *options.items())
+            route = self._routes.get(signature)
+        except TypeError:
+            bound = None
+        if bound is None:
+            return self._run_through_triton(Invocation(stack, args, kwargs, grid))
+
+        # A program may empty or fill `cache`, as it may Triton's.
+        if route is None or self.cache.get(route.key) is not route.config:
+            route = Route(stack, *self.settle(Invocation(stack, args, kwargs, grid)))
+            if may_keep(values):
+                if len(self._routes) >= _MAX_ROUTES:
+                    self._routes.clear()
+                self._routes[signature] = route
+        self.best_config = route.config
+        return route.launch(device, bound, args, kwargs, grid)
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[Any]:
+        """Compile every config, and run none. A dtype may stand for a tensor."""
+        call = Invocation(self.stack, args, kwargs, grid)
+        configs = pruned(self.configs, self.terms.prune_configs_by, call)
+        return [self.fn.warmup(*args, grid=grid, **call.keywords(config)) for config in configs]
+
+    def settle(self, call: Invocation, obstacle: str | None = None) -> tuple[Key, triton.Config]:
+        """The call's key and its config, by a search if need be and if there is no `obstacle`."""
+        key, problem = key_of(call.named, self.arg_names, self._key_names, self.terms.buckets)
+        if (config := self.cache.get(key)) is None:
+            chooser = Chooser(self.configs, self.terms, call, problem())
+            config = self._adopt(key, chooser.choose(obstacle))
+        return key, config
+
+    def known(self, call: Invocation) -> triton.Config | None:
+        """The call's config, if that takes no search."""
+        key, problem = key_of(call.named, self.arg_names, self._key_names, self.terms.buckets)
+        if key not in self.cache:
+            choice = Chooser(self.configs, self.terms, call, problem()).known()
+            return choice and self._adopt(key, choice)
+        return self.cache[key]
+
+    def _adopt(self, key: Key, choice: Choice) -> triton.Config:
+        config = self.cache.setdefault(key, choice.config) if choice.final else choice.config
+        kind = "unchecked" if choice.study else "untuned"
+        if choice.note and kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(choice.note, stacklevel=2)
+        if choice.study:
+            self.study, self.bench_time = choice.study, choice.search_s
+            self.configs_timings = {c: [us / 1000] * 3 for c, us in choice.timings_us.items()}
+            if printing():
+                print(
+                    f"Triton autotuning for function {self.base_fn.__name__}, with key as {key}, "
+                    f"finished after {choice.search_s:.2f}s, best config selected: {config};"
+                )
+        return config
+
+    def _run_through_triton(self, call: Invocation) -> Any:
+        with _interpreting if call.stack.interpreted else contextlib.nullcontext():
+            config = self.best_config = self.settle(call)[1]
+            return call.run(call.hooked(config))

@@ -1,0 +1,101 @@
+"""One search for a decorated kernel, from its configs to a study."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import triton
+
+from tunekit.compat.jit import printing
+from tunekit.compat.torch import without_modes
+from tunekit.core.config import Config
+from tunekit.core.problem import Problem
+from tunekit.core.settings import Settings
+from tunekit.core.space import Space
+from tunekit.core.trial import Trial, tally
+from tunekit.decorator.bench import Bench
+from tunekit.decorator.site import Site
+from tunekit.decorator.terms import Invocation, Terms
+from tunekit.decorator.trials import Trials
+from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
+
+# Up to the first many configs, all are tried. Of more, half are, up to the second many.
+_WHOLE, _MOST = 64, 128
+
+
+class Result(NamedTuple):
+    study: Study
+    # The outputs on which the configs reach no clear agreement.
+    undecided: list[str]
+    # If no config worked: the first exception that one raised.
+    exception: Exception | None
+
+
+def search(
+    name: str,
+    problem: Problem,
+    configs: Mapping[Config, triton.Config],
+    call: Invocation,
+    terms: Terms,
+    site: Site,
+) -> Result:
+    budget = terms.trials or max(_WHOLE, min(len(configs) // 2, _MOST))
+    whole = budget >= len(configs) and terms.timeout_s is None
+    settings = Settings(
+        sampler="grid" if whole else "guided", trials=budget, timeout_s=terms.timeout_s
+    )
+
+    def show(trial: Trial) -> None:
+        if printing():
+            print(f"Autotuning kernel {name} with config {trial.config}: {_outcome(trial)}")
+
+    with torch.no_grad(), without_modes(), contextlib.closing(Bench(call, terms, site)) as bench:
+        evaluator = Trials(configs, bench, terms, site)
+        # Only now, so that Optuna loads while the other processes start.
+        from tunekit.search.loop import Search
+        from tunekit.search.tuner import versions
+
+        loop = Search(Space.of(list(configs)), {}, {}, settings)
+        loop.run(evaluator, show)
+    best, device = loop.best, site.device
+    study = Study(
+        schema_version=SCHEMA_VERSION,
+        kernel=name,
+        problem=problem,
+        device=DeviceInfo(
+            site.name, *((device.product, device.arch.name, device.sms) if device else ())
+        ),
+        versions=versions(),
+        source="measured",
+        search=SearchInfo(settings.sampler, 0, budget, terms.timeout_s, True, len(configs)),
+        best=Best(best.config, best.time_us, best.spread_us, None, best.resources)
+        if best and best.time_us
+        else None,
+        trials=loop.trials,
+    )
+    _warn(study)
+    # Its traceback holds the copies, which should be freed now unless it is to be shown.
+    exception, evaluator.exception = evaluator.exception, None
+    return Result(study, evaluator.judge.undecided(), None if best else exception)
+
+
+def _outcome(trial: Trial) -> str:
+    return f"{trial.time_us} us" if trial.time_us else f"{trial.status}: {trial.reason}"
+
+
+def _warn(study: Study) -> None:
+    notes = [
+        f"rejects {trial.config}: {_outcome(trial)}"
+        for trial in study.trials
+        if trial.status in ("wrong", "crashed", "timeout")
+    ]
+    notes += [
+        f"skips {count} of its configs, such as {trial.config}: {_outcome(trial)}"
+        for count, trial in tally(study.trials)
+        if trial.status in ("compile_error", "launch_error")
+        and "Assertion" not in str(trial.reason)
+    ]
+    for note in notes if study.best else ():
+        warnings.warn(f"tunekit, tuning {study.kernel}, {note}", stacklevel=2)

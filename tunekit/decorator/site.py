@@ -1,0 +1,105 @@
+"""Where a kernel is about to run: the current GPU, or Triton's interpreter."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunekit.core.device import Device
+from tunekit.core.errors import UnsupportedError
+from tunekit.evaluate import shared_memory
+from tunekit.evaluate.arguments import found
+from tunekit.evaluate.probe import properties
+from tunekit.model import catalog
+
+# For the worker's context, the flush of L2 and the temporaries of a comparison.
+_HEADROOM_BYTES = 3 * 2**29
+
+
+@dataclass(frozen=True)
+class Site:
+    """This one is the interpreter."""
+
+    name: str = "interpreter"
+    where: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+    # None for a GPU that the model does not know.
+    device: Device | None = None
+    # Whether a worker can map its memory.
+    shares = False
+
+    @property
+    def index(self) -> int:
+        return self.where.index or 0
+
+    def capturing(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        pass
+
+    def lacking_bytes(self, size_bytes: int) -> int:
+        """How far the free memory falls short of that."""
+        return 0
+
+    def share(self, size_bytes: int) -> tuple[Tensor, bytes]:
+        raise NotImplementedError
+
+    def is_address(self, value: int) -> bool:
+        return 2**32 <= value < 2**48
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A copy, on the host if the GPU has no room for it."""
+        short = self.lacking_bytes(tensor.numel() * tensor.element_size())
+        return tensor.to("cpu" if short else tensor.device, copy=True)
+
+    def holds_pointers(self, named: Mapping[str, Any]) -> bool:
+        """Whether a kernel could reach memory that is none of its arguments."""
+        values = list(named.values())
+        numbers = found(values, int)
+        for tensor in found(values, Tensor):
+            if tensor.dtype in (torch.int64, torch.uint64) and tensor.numel():
+                entries = tensor.detach().view(torch.int64)
+                first = entries[(slice(16),) * entries.dim()].flatten()[:256]
+                numbers += [*first.tolist(), int(entries.max())]
+        # Anything else with an address is of a kind that cannot be copied.
+        foreign = any(hasattr(v, "data_ptr") and not found(v, Tensor) for v in values)
+        return foreign or any(map(self.is_address, numbers))
+
+
+class Gpu(Site):
+    shares = torch.version.hip is None
+
+    def capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def lacking_bytes(self, size_bytes: int) -> int:
+        if torch.cuda.mem_get_info()[0] < size_bytes + _HEADROOM_BYTES:
+            torch.cuda.empty_cache()
+        return max(size_bytes + _HEADROOM_BYTES - torch.cuda.mem_get_info()[0], 0)
+
+    def share(self, size_bytes: int) -> tuple[Tensor, bytes]:
+        return shared_memory.create(size_bytes, self.where)
+
+    def is_address(self, value: int) -> bool:
+        return super().is_address(value) and (not self.shares or shared_memory.is_address(value))
+
+
+def current(interpreted: bool) -> Site:
+    return Site() if interpreted else _gpu(torch.cuda.current_device())
+
+
+@functools.cache
+def _gpu(index: int) -> Site:
+    gpu, where = properties(index), torch.device("cuda", index)
+    try:
+        device = catalog.describe(gpu)
+    except UnsupportedError:
+        return Gpu("-".join(re.findall("[a-z0-9]+", gpu.product.lower())), where)
+    return Gpu(device.name, where, device)

@@ -72,6 +72,31 @@ class TestEverySampler:
         first, second = (search(sampler=sampler, trials=20, seed=3).trials for _ in range(2))
         assert first == second
 
+    @pytest.mark.parametrize("width", [1, 6])
+    @pytest.mark.parametrize("trials", [20, 10**6])
+    def test_what_the_evaluator_prunes_is_free(self, sampler, width, trials):
+        class Pruning(Table):
+            def collect(self, wait_s):
+                trial = super().collect(wait_s)
+                return Trial(trial.config, "pruned", "shared: no") if trial.config["c"] else trial
+
+        result = Search(SPACE, {}, {}, Settings(sampler=sampler, trials=trials))
+        result.run(table := Pruning(width))
+        counted = [config for config in table.seen if not config["c"]]
+        assert len(counted) == result.spent == min(trials, len(SPACE.configs) // 2)
+        assert len(result.trials) == len(set(table.seen)) == len(table.seen)
+
+    def test_a_resumed_search_repeats_nothing(self, sampler):
+        earlier = search(sampler=sampler, trials=15)
+        model = {config: truth(config) for config in SPACE.configs}
+        result = Search(SPACE, PRUNED, model, Settings(sampler=sampler, trials=30))
+        result.resume(earlier.trials)
+        result.run(table := Table())
+        assert len(table.seen) == 15
+        assert not set(table.seen) & {trial.config for trial in earlier.trials}
+        # TPE's random numbers start over.
+        assert sampler == "tpe" or result.trials == search(sampler=sampler, trials=30).trials
+
     def test_the_clock_ends_it_with_a_winner(self, sampler):
         result = search(Table(delay_s=0.01), sampler=sampler, timeout_s=1e-9)
         assert [trial.status for trial in result.trials].count("ok") == 1
@@ -97,6 +122,22 @@ def test_guided_corrects_a_skewed_model():
     by_model = sorted(SPACE.configs, key=skewed)
     assert min(map(truth, by_model[:10])) > 10
     assert search(model=skewed, trials=10).best.time_us == 10
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_guided_with_no_model_beats_random(scale):
+    class Scaled(Table):
+        def collect(self, wait_s):
+            trial = super().collect(wait_s)
+            return replace(trial, time_us=trial.time_us and trial.time_us * scale)
+
+    def found(sampler, seed):
+        result = Search(SPACE, {}, {}, Settings(sampler=sampler, trials=20, seed=seed))
+        result.run(Scaled())
+        return result.best.time_us / scale
+
+    guided, random = (sum(found(name, seed) for seed in range(8)) / 8 for name in SAMPLERS[::2])
+    assert guided < 10.5 < random
 
 
 def test_the_winner_has_had_a_second_look():

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from tunekit.core.config import Config
 from tunekit.core.settings import Settings
@@ -29,7 +29,7 @@ class Search:
         self.evaluated: dict[Config, Trial] = {}
         self._pruned = pruned
         self._settings = settings
-        candidates = {config for config in space.configs if config not in pruned}
+        self._candidates = candidates = {config for config in space.configs if config not in pruned}
         self.budget = min(settings.trial_budget or len(candidates), len(candidates))
         self._proposer = Proposer(space, candidates, predicted_us, settings.sampler, settings.seed)
         # The baselines that each confirmed config was last timed beside.
@@ -48,7 +48,24 @@ class Search:
     def baselines(self) -> dict[str, Timing]:
         return self._confirmed.get(best.config, {}) if (best := self.best) else {}
 
-    def run(self, evaluator: Evaluator, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
+    @property
+    def spent(self) -> int:
+        """Trials that count against the budget. Those that the evaluator pruned are free."""
+        return sum(trial.status != "pruned" for trial in self.evaluated.values())
+
+    def resume(self, trials: Iterable[Trial]) -> None:
+        """Before `run`: take over an earlier run's trials. They count, and are not repeated."""
+        for trial in trials:
+            if trial.config in self._candidates and trial.config not in self.evaluated:
+                self.evaluated[trial.config] = trial
+                self._proposer.replay(trial)
+
+    def run(
+        self,
+        evaluator: Evaluator,
+        on_trial: Callable[[Trial], None] = lambda _: None,
+        on_second_look: Callable[[Trial], None] = lambda _: None,
+    ) -> None:
         try:
             self._explore(evaluator, on_trial)
         finally:
@@ -68,21 +85,25 @@ class Search:
             for trial in final.trials:
                 self.evaluated[trial.config] = trial
                 self._confirmed[trial.config] = final.baselines
+                on_second_look(trial)
 
     def _explore(self, evaluator: Evaluator, on_trial: Callable[[Trial], None]) -> None:
         deadline = time.monotonic() + (self._settings.timeout_s or math.inf)
-        asked, works = 0, False
-        while len(self.evaluated) < self.budget:
+        spent, works = self.spent, self.best is not None
+        unasked, under_way = len(self._candidates) - len(self.evaluated), 0
+        while spent < self.budget and (unasked or under_way):
             # The clock ends a search only once there is a winner to show for it.
             left_s = deadline - time.monotonic()
             if works and left_s <= 0:
                 return
-            while asked < min(self.budget, len(self.evaluated) + evaluator.width):
+            while unasked and under_way < min(self.budget - spent, evaluator.width):
                 evaluator.submit(self._proposer.ask())
-                asked += 1
+                unasked, under_way = unasked - 1, under_way + 1
             trial = evaluator.collect(min(left_s, 3600) if works else None)
             if trial is not None:
                 self.evaluated[trial.config] = trial
+                under_way -= 1
+                spent += trial.status != "pruned"
                 works = works or trial.status == "ok"
                 self._proposer.tell(trial)
                 on_trial(trial)

@@ -1,6 +1,7 @@
 """Optuna's ask and tell, made to give each config once and never a pruned one."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 import optuna
@@ -9,7 +10,17 @@ from optuna.trial import TrialState
 from tunekit.core.config import Config
 from tunekit.core.space import Space
 from tunekit.core.trial import Trial
-from tunekit.search.samplers import GuidedSampler, Lattice, OrderedSampler
+from tunekit.search.samplers import GuidedSampler, Lattice, ListSampler, OrderedSampler
+
+
+def create_study(**arguments: Any) -> optuna.Study:
+    """Without the line that Optuna logs for it."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        return optuna.create_study(direction="minimize", **arguments)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
 
 
 class Proposer:
@@ -33,14 +44,11 @@ class Proposer:
             # Configs with no prediction come last.
             worst = 10 * max(predicted_us.values(), default=1.0)
             prior = np.array([predicted_us.get(config, worst) for config in space.configs])
-            engine = GuidedSampler(lattice, self._open, prior, seed)
+            engine = GuidedSampler(lattice, self._open, prior if predicted_us else None, seed)
         else:
             engine = OrderedSampler(lattice, self._open, seed if sampler == "random" else None)
 
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(sampler=engine, direction="minimize")
-        optuna.logging.set_verbosity(verbosity)
+        self._study = create_study(sampler=engine)
 
     def ask(self) -> Config:
         """A candidate that has not been proposed. There must be one left."""
@@ -60,6 +68,17 @@ class Proposer:
         self._open[position] = False
         self._running[lattice.configs[position]] = trial
         return lattice.configs[position]
+
+    def replay(self, result: Trial) -> None:
+        """Learn of a candidate's trial from an earlier run, as if it had been asked for."""
+        lattice, engine = self._lattice, self._study.sampler
+        position = lattice.positions[result.config]
+        self._open[position] = False
+        if isinstance(engine, ListSampler):
+            engine.take(position)
+        self._study.enqueue_trial(lattice.params(position))
+        self._running[result.config] = self._study.ask(lattice.distributions)
+        self.tell(result)
 
     def tell(self, result: Trial) -> None:
         trial = self._running.pop(result.config)

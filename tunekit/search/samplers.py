@@ -22,12 +22,13 @@ class Lattice:
 
     def __init__(self, space: Space) -> None:
         self.configs = space.configs
+        self.positions = {config: position for position, config in enumerate(space.configs)}
         self.distributions: dict[str, BaseDistribution] = {
             name: IntDistribution(0, len(values) - 1) for name, values in space.knobs.items()
         }
         points = [space.indices(config) for config in space.configs]
         self.points = np.array(points, dtype=np.float64)
-        self._positions = {point: position for position, point in enumerate(points)}
+        self._by_point = {point: position for position, point in enumerate(points)}
 
     def params(self, position: int) -> dict[str, int]:
         return dict(zip(self.distributions, map(int, self.points[position]), strict=True))
@@ -37,7 +38,7 @@ class Lattice:
 
     def position(self, params: dict[str, Any]) -> int | None:
         """Where those indices stand in the list of configs; None for a hole in the lattice."""
-        return self._positions.get(self.point(params))
+        return self._by_point.get(self.point(params))
 
     def distances(self, point: Sequence[float] | Floats) -> Floats:
         """Steps of one knob at a time, from `point` to every config."""
@@ -58,6 +59,10 @@ class ListSampler(BaseSampler):
     def chosen(self, position: int) -> None:
         """Called for each proposal, before its result is known."""
 
+    def take(self, position: int) -> None:
+        self._open[position] = False
+        self.chosen(position)
+
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
@@ -67,8 +72,7 @@ class ListSampler(BaseSampler):
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
         position = int(np.where(self._open, self.scores(), np.inf).argmin())
-        self._open[position] = False
-        self.chosen(position)
+        self.take(position)
         return self._lattice.params(position)
 
     def sample_independent(
@@ -99,7 +103,7 @@ class GuidedSampler(ListSampler):
     The model's error in log time is taken for a Gaussian process in which configs a few knob
     steps apart err alike, and so do those that share a knob's value. The next config is the one
     that could most plausibly be the fastest. A config under way already lowers the doubt about
-    its neighbours, so a batch spreads out.
+    its neighbours, so a batch spreads out. With no model, every config starts out alike.
     """
 
     # The model's error: from config to config, for each knob's value, and common to all.
@@ -113,9 +117,16 @@ class GuidedSampler(ListSampler):
     _MEMORY = 128
 
     def __init__(
-        self, lattice: Lattice, candidates: NDArray[np.bool_], predicted_us: Floats, seed: int
+        self,
+        lattice: Lattice,
+        candidates: NDArray[np.bool_],
+        predicted_us: Floats | None,
+        seed: int,
     ) -> None:
         super().__init__(lattice, candidates)
+        self._blind = predicted_us is None
+        if predicted_us is None:
+            predicted_us = np.ones(len(candidates))
         # The seed only breaks ties.
         jitter = np.random.default_rng(seed).uniform(0, 1e-9, len(predicted_us))
         self._prior = np.log(predicted_us) + jitter
@@ -132,7 +143,9 @@ class GuidedSampler(ListSampler):
             columns = np.array([self._columns[i] for i in known])
             positions = [self._asked[i] for i in known]
             gram = columns[:, positions] + self._NOISE**2 * np.eye(len(known))
-            weights = np.linalg.solve(gram, [self._errors[position] for position in positions])
+            errors = np.array([self._errors[position] for position in positions])
+            # With no model to set the scale, an untried config is taken for an average one.
+            weights = np.linalg.solve(gram, errors - errors.mean() if self._blind else errors)
             mean = mean + np.einsum("i,ij->j", weights, columns)
         scores: Floats = mean - self._OPTIMISM * np.sqrt(self._variance)
         return scores

@@ -8,6 +8,7 @@ from tunekit.core.config import Config
 from tunekit.core.errors import InputError, TunekitError, UnsupportedError
 from tunekit.core.trial import Trial
 from tunekit.core.version import VERSION as __version__
+from tunekit.custom.definition import Kernel
 from tunekit.store.study import Study, load
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ __all__ = [
     "Config",
     "InputError",
     "Interrupted",
+    "Kernel",
     "NoWinnerError",
     "Study",
     "Trial",

@@ -1,13 +1,16 @@
 """The functions that `import tunekit` offers. Heavy libraries load on first use."""
 
+import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 
-from tunekit import registry
 from tunekit.core.config import Value
 from tunekit.core.errors import TunekitError, whole_number
 from tunekit.core.problem import Shape
 from tunekit.core.settings import Settings
 from tunekit.core.trial import tally
+from tunekit.custom.definition import Kernel
+from tunekit.custom.loading import resolve
 from tunekit.evaluate.machine import Machine
 from tunekit.model.occupancy import MAX_THREADS, Occupancy, fit
 from tunekit.store.study import Study
@@ -35,7 +38,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def tune(
-    kernel: str,
+    kernel: str | Kernel,
     shape: Shape | None = None,
     dtype: object = None,
     *,
@@ -47,6 +50,7 @@ def tune(
     seed: int = 0,
     sampler: str = "guided",
     prune: bool = True,
+    storage: str | os.PathLike[str] | None = None,
 ) -> Study:
     """Find the fastest config of a kernel for one problem.
 
@@ -54,12 +58,16 @@ def tune(
     measured or modeled. Bad input raises InputError, and a search in which every config
     fails raises NoWinnerError.
     """
+    from tunekit.search.storage import Storage
     from tunekit.search.tuner import Tuner
 
-    found = registry.find(kernel)
+    found = resolve(kernel)
     settings = Settings.parse(sampler, trials, timeout, seed, prune)
-    with Machine(device, mode) as machine:
-        tuner = Tuner(machine.task(found, shape, dtype, options), settings, machine)
+    with (
+        nullcontext() if storage is None else Storage(storage) as kept,
+        Machine(device, mode) as machine,
+    ):
+        tuner = Tuner(machine.task(found, shape, dtype, options), settings, machine, kept)
         try:
             tuner.run()
         except KeyboardInterrupt:

@@ -52,7 +52,7 @@ def complete(task: Task, given: Mapping[str, Value]) -> Config:
     knobs = kernel.parse_knobs(given, task.device)
     verdicts = ranking(task, task.space())
     # The sort is stable, so the model's order decides among equally similar configs.
-    verdicts.sort(key=lambda v: sum(v.config[name] != value for name, value in knobs.items()))
+    verdicts.sort(key=lambda v: sum(v.config.get(name) != value for name, value in knobs.items()))
     configs = [verdict.config.replace(**knobs) for verdict in verdicts]
     for config in configs:
         if kernel.unsupported(task.problem, config, task.device) is None:

@@ -72,3 +72,15 @@ class Worker:
     def synchronize(self):
         if self.faulted:
             raise RuntimeError("an illegal memory access was encountered")
+
+
+class Referee:
+    """Does with a case what the worker does, on CPU tensors full of twos."""
+
+    def answers(self, case):
+        from tunekit.evaluate.binding import allocate
+
+        tensors = {operand.name: allocate(operand, "cpu").fill_(2) for operand in case.operands}
+        case.prepare(tensors)
+        own, true = case.baselines()["torch"](tensors)["y"], case.expected(tensors)["y"]
+        return str(own.dtype), float(own.mean()), float(true.mean())

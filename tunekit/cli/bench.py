@@ -15,6 +15,7 @@ from tunekit.core.errors import InputError, choose
 from tunekit.core.kernel import Kernel, Task
 from tunekit.core.problem import parse_sizes
 from tunekit.core.settings import Settings
+from tunekit.custom.loading import resolve
 from tunekit.evaluate.machine import Machine
 from tunekit.store import naming
 from tunekit.store.study import Best, Study, load
@@ -22,7 +23,10 @@ from tunekit.store.study import Best, Study, load
 
 def bench(
     kernels: Annotated[
-        list[str] | None, Argument(metavar="[KERNEL]...", help="Default: all of them.")
+        list[str] | None,
+        Argument(
+            metavar="[KERNEL]...", help="Names, or FILE.py:NAME. Default: every built-in one."
+        ),
     ] = None,
     shape: Annotated[
         list[str] | None, Option(metavar="S", help="Only the suites' problems of this shape.")
@@ -40,7 +44,7 @@ def bench(
     """Tune each kernel's suite of shapes, and time the winners beside torch and the limit."""
     from tunekit.search.tuner import versions
 
-    found = [registry.find(name) for name in kernels or registry.names()]
+    found = [resolve(name) for name in kernels or registry.names()]
     wanted = _shapes(found, shape or [])
     results = []
     with Machine(device, "measure") as machine:

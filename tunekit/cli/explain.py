@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from typer import Option
 
 from tunekit import explain as explainer
-from tunekit import registry
 from tunekit.cli import console, summary
 from tunekit.cli.options import SHAPE_HELP, DeviceName, Dtype, Json, KernelName, Options
 from tunekit.core.config import parse_pairs
 from tunekit.core.device import Device
 from tunekit.core.errors import InputError, TunekitError, choose
+from tunekit.custom.loading import resolve
 from tunekit.evaluate.machine import Machine
 
 _STAGES = {"ttgir": ("nvidia", "amd"), "ptx": ("nvidia",), "sass": ("nvidia",), "amdgcn": ("amd",)}
@@ -38,7 +38,7 @@ def explain(
     json: Json = False,
 ) -> None:
     """Say what bounds a config and what to try. It runs nothing, and needs no GPU."""
-    found = registry.find(kernel)
+    found = resolve(kernel)
     with Machine(device, "model") as machine:
         stage = None if dump is None else _stage(dump, machine.device)
         task = machine.task(found, shape, dtype, parse_pairs(options or ()))

@@ -7,7 +7,11 @@ from typer import Argument, Option
 from tunekit import registry
 
 KernelName = Annotated[
-    str, Argument(metavar="KERNEL", help=f"One of: {', '.join(registry.names())}.")
+    str,
+    Argument(
+        metavar="KERNEL",
+        help=f"{', '.join(registry.names())}, or your own Kernel as FILE.py:NAME or MODULE:NAME.",
+    ),
 ]
 SHAPE_HELP = "ROWSxCOLS, or MxNxK for gemm."
 Dtype = Annotated[

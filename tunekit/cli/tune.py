@@ -3,12 +3,12 @@
 import math
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tunekit import registry
 from tunekit.api import NoWinnerError
 from tunekit.cli import console, summary
 from tunekit.cli.options import SHAPE_HELP, DeviceName, Dtype, Json, KernelName, Options
@@ -16,9 +16,13 @@ from tunekit.core.config import parse_pairs
 from tunekit.core.kernel import Task
 from tunekit.core.settings import DEFAULT_TRIALS, MODES, SAMPLERS, Settings
 from tunekit.core.trial import Trial
+from tunekit.custom.loading import resolve
 from tunekit.evaluate.machine import Machine
 from tunekit.store import files, naming
 from tunekit.store.study import Study
+
+if TYPE_CHECKING:
+    from tunekit.search.storage import Storage
 
 
 def tune(
@@ -49,10 +53,17 @@ def tune(
     out: Annotated[
         str | None, Option(metavar="PATH", help="The study's file or folder. Default: studies/")
     ] = None,
+    storage: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="Keep and resume the search: sqlite:///FILE, postgresql://... or FILE.log",
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Find a kernel's fastest config, and save the study."""
-    found = registry.find(kernel)
+    found = resolve(kernel)
     settings = Settings.parse(sampler, trials, timeout, seed, not no_prune)
     given = parse_pairs(options or ())
     shapes: list[str | None] = [*shape] if shape else [None]
@@ -61,7 +72,10 @@ def tune(
         found.parse(each, dtype or "fp16", given)
 
     studies: list[Study] = []
-    with Machine(device, mode) as machine:
+    with (
+        nullcontext() if storage is None else _open(storage) as kept,
+        Machine(device, mode) as machine,
+    ):
         asked = (machine.task(found, each, dtype, given) for each in shapes)
         tasks = list({task.problem: task for task in asked}.values())
         paths = [_destination(task, out, len(tasks), machine) for task in tasks]
@@ -71,7 +85,7 @@ def tune(
             console.note(machine.note)
         try:
             for task, path in zip(tasks, paths, strict=True):
-                run(task, settings, machine, path, studies)
+                run(task, settings, machine, path, studies, kept)
                 if not json and studies[-1].best:
                     summary.show(studies[-1], path)
                 else:
@@ -87,18 +101,32 @@ def tune(
         raise failures[-1]
 
 
+def _open(location: str) -> "Storage":
+    from tunekit.search.storage import Storage
+
+    return Storage(location)
+
+
 def run(
-    task: Task, settings: Settings, machine: Machine, path: Path | None, studies: list[Study]
+    task: Task,
+    settings: Settings,
+    machine: Machine,
+    path: Path | None,
+    studies: list[Study],
+    storage: "Storage | None" = None,
 ) -> None:
     """Tune behind a progress bar. However it ends, the study joins `studies` and is saved."""
     from tunekit.search.tuner import Tuner
 
-    tuner = Tuner(task, settings, machine)
-    best_us = math.inf
+    tuner = Tuner(task, settings, machine, storage)
+    if storage and tuner.history:
+        verb = f"Resuming after {tuner.spent} trials:" if tuner.spent else "Starting"
+        console.note(f"{verb} the study {tuner.history.name} in {storage.label}")
+    best_us = best.time_us if (best := tuner.study().best) else math.inf
     try:
         with console.progress() as progress:
             name = f"{task.kernel.name} {task.problem.shape_text}"
-            bar = progress.add_task(name, total=tuner.budget, status="")
+            bar = progress.add_task(name, total=tuner.budget, completed=tuner.spent, status="")
 
             def advance(trial: Trial) -> None:
                 nonlocal best_us

@@ -29,6 +29,7 @@ class Source(Struct, frozen=True):
     function: str
     parameters: tuple[Parameter, ...]
     options: Config
+    parcel: bytes | None = None
 
 
 class Binary(Struct, frozen=True):
@@ -59,7 +60,7 @@ def specialize(launch: Launch) -> Source:
         else _parameter(name, value)
         for name, value in launch.arguments.items()
     )
-    return Source(function.__module__, function.__name__, parameters, launch.options)
+    return Source(function.__module__, function.__name__, parameters, launch.options, launch.parcel)
 
 
 def _parameter(name: str, value: Any) -> Parameter:

@@ -64,13 +64,16 @@ class Kernel:
     space: Callable[[Problem, Device], Space]
     # What someone would write without tuning.
     default: Callable[[Problem, Device], Config]
-    footprint: Callable[[Problem, Config, Device], Footprint]
+    # Without one there is no model: the kernel can only be measured.
+    footprint: Callable[[Problem, Config, Device], Footprint] | None
     # Why a config from outside the space cannot run this problem, if it cannot.
     unsupported: Callable[[Problem, Config, Device], str | None] = lambda *_: None
     # The problem that stands for all those that should share a winner and its binaries.
     bucket: Callable[[Problem], Problem] = lambda problem: problem
     # Whether the model's pick can be expected to beat torch, before anything is measured.
     wins_untuned: Callable[[Problem], bool] = lambda _: True
+    # The `tunekit.Kernel` that this was made from; None for a built-in kernel.
+    definition: object = None
 
     def problem(
         self,
@@ -114,6 +117,14 @@ class Kernel:
                 raise InputError(f"option {key} is for {' and '.join(option.dtypes)}, not {name}")
         return Problem(sizes, name, Config(settings))
 
+    def require_footprint(self) -> Callable[[Problem, Config, Device], Footprint]:
+        if self.footprint is None:
+            raise InputError(
+                f"{self.name} has no footprint, so it cannot be modeled or explained. "
+                "Give its Kernel a footprint, or tune it on a GPU with --mode measure."
+            )
+        return self.footprint
+
     def parse_knobs(self, given: Mapping[str, Value], device: Device) -> Config:
         domains = {**self.knobs, **_COMMON_KNOBS, **_VENDOR_KNOBS[device.arch.vendor]}
         return parse_settings(f"{self.name} knob", given, domains)
@@ -140,7 +151,7 @@ class Task:
         return self.default().replace(**self.kernel.parse_knobs(saved, self.device))
 
     def footprint(self, config: Config) -> Footprint:
-        return self.kernel.footprint(self.problem, config, self.device)
+        return self.kernel.require_footprint()(self.problem, config, self.device)
 
     def launches(self, config: Config) -> Sequence[Launch]:
         operands = {operand.name: operand for operand in self.kernel.operands(self.problem)}

@@ -10,7 +10,7 @@ from tunekit.core.config import Config
 from tunekit.core.problem import ITEM_BYTES
 
 # Knobs that Triton's compiler reads; every other knob belongs to the kernel.
-_COMPILER_KNOBS = ("num_warps", "num_stages", "maxnreg", "waves_per_eu")
+COMPILER_KNOBS = ("num_warps", "num_stages", "maxnreg", "waves_per_eu")
 
 # Scratch memory carries results from one launch to the next, and is supplied by the launcher.
 Role = Literal["input", "output", "scratch"]
@@ -82,19 +82,21 @@ class Launch(Struct, frozen=True):
     options: Config
     # A config's resources are those of its main launch.
     main: bool = True
+    # The function by value, where the compilers could not import it by name.
+    parcel: bytes | None = None
 
     @classmethod
     def of(cls, function: Any, programs: int, config: Config, /, **arguments: Any) -> "Launch":
         """Launch `programs` of `function`, which takes the knobs of `config` that it names."""
         given = {**config, **arguments}
         ordered = {name: given[name] for name in function.arg_names}
-        options = Config({k: config[k] for k in _COMPILER_KNOBS if config.get(k) is not None})
+        options = Config({k: config[k] for k in COMPILER_KNOBS if config.get(k) is not None})
         if ordered.get("OVERLAP"):
             options = options.replace(launch_pdl=True)
         return cls(function, (programs, 1, 1), ordered, options)
 
     def minor(self) -> "Launch":
-        return Launch(self.function, self.grid, self.arguments, self.options, main=False)
+        return Launch(self.function, self.grid, self.arguments, self.options, False, self.parcel)
 
 
 def scratch(arguments: Iterable[Any]) -> list[Operand]:

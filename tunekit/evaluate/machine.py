@@ -64,6 +64,8 @@ class Machine:
         options: Mapping[str, Value] | None,
     ) -> Task:
         """The task that a user's words describe, if this machine can take it on."""
+        if not self.gpu:
+            kernel.require_footprint()
         problem = kernel.problem(self.device, shape, dtype, options)
         sizes = [(o.size_bytes, o.role) for o in kernel.operands(problem)]
         # Each tensor also exists at twice the width, and torch makes outputs of its own.

@@ -7,14 +7,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from tunekit.core.binary import Call
 from tunekit.core.config import Config
 from tunekit.core.kernel import Task
 from tunekit.core.trial import Trial
 from tunekit.evaluate.base import Final
 from tunekit.evaluate.case import SampleCase
-from tunekit.evaluate.modeled import compiled_trial
 from tunekit.evaluate.pool import Build, CompilePool
 from tunekit.evaluate.remote import Outcome, RemoteGpu
+from tunekit.model.assess import assess, resources
 
 # A config this many times slower than the best so far is timed only roughly.
 _HOPELESS = 1.5
@@ -48,8 +49,15 @@ class Measured:
         self._compiling.remove(future)
         build = future.result()
         self._builds[build.config] = build
-        trial = compiled_trial(self._task, build)
-        return _with_outcome(trial, self._screen(build)) if trial.status == "ok" else trial
+        if build.usage is None:
+            return Trial(build.config, build.status, build.reason)
+        predicted_us = None
+        if self._task.kernel.footprint:
+            predicted_us = assess(self._task, build.config, build.usage).predicted_us
+        used = resources(build.usage, self._task.device.arch)
+        # Its status is settled by the outcome.
+        trial = Trial(build.config, "launch_error", predicted_us=predicted_us, resources=used)
+        return _with_outcome(trial, self._screen(build))
 
     def abandon(self) -> None:
         for future in self._compiling:
@@ -58,24 +66,40 @@ class Measured:
 
     def confirm(self, finalists: Sequence[Trial]) -> Final:
         """Time them again, interleaved with each other and with the baselines."""
-        builds = [self._builds[trial.config] for trial in finalists]
+        # Finalists from an earlier run have no binaries here, and this worker has not loaded them.
+        missing = [trial.config for trial in finalists if trial.config not in self._builds]
+        failures = {}
+        for future in [self._pool.submit(self._task, config) for config in missing]:
+            build = future.result()
+            self._builds[build.config] = build
+            if (outcome := self._screen(build)).status != "ok":
+                failures[str(build.config)] = outcome
+        builds = [self._builds[t.config] for t in finalists if str(t.config) not in failures]
         entrants = {str(build.config): build.calls for build in builds}
         default = self._default.result()
-        if default.status == "ok" and self._screen(default).status == "ok":
+        if self._screen(default).status == "ok":
             entrants["default"] = default.calls
-        outcomes = self._gpu.race(self._case, entrants)
+        outcomes = self._gpu.race(self._case, entrants) | failures
         trials = [_with_outcome(trial, outcomes.pop(str(trial.config))) for trial in finalists]
         return Final(trials, {name: o.timing for name, o in outcomes.items() if o.timing})
 
     def _screen(self, build: Build) -> Outcome:
+        if build.status != "ok":
+            return Outcome(build.status, build.reason)
         # Knobs that changed nothing give the same code, which is timed once.
-        key = tuple((call.binary.digest, call.grid) for call in build.calls)
+        key = tuple((call.binary.digest, call.grid, _scalars(call)) for call in build.calls)
         if key not in self._outcomes:
             outcome = self._gpu.screen(self._case, build.calls, _HOPELESS * self._best_us)
             self._outcomes[key] = outcome
             if outcome.timing:
                 self._best_us = min(self._best_us, outcome.timing.time_us)
         return self._outcomes[key]
+
+
+def _scalars(call: Call) -> tuple[object, ...]:
+    """The numbers that are passed at launch, which a knob may set without changing the code."""
+    pairs = zip(call.binary.signature.values(), call.arguments, strict=False)
+    return tuple(a for kind, a in pairs if kind != "constexpr" and isinstance(a, int | float))
 
 
 def _with_outcome(trial: Trial, outcome: Outcome) -> Trial:

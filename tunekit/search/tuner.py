@@ -11,7 +11,10 @@ from tunekit.core.trial import Trial
 from tunekit.core.version import VERSION
 from tunekit.evaluate.machine import Machine
 from tunekit.model.assess import assess
+from tunekit.search import identity
+from tunekit.search.history import History
 from tunekit.search.loop import Search
+from tunekit.search.storage import Storage
 from tunekit.store import winners
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
 
@@ -19,27 +22,53 @@ from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, St
 class Tuner:
     """`study` gives what is finished at any moment, also after `run` has raised."""
 
-    def __init__(self, task: Task, settings: Settings, machine: Machine) -> None:
+    def __init__(
+        self, task: Task, settings: Settings, machine: Machine, storage: Storage | None = None
+    ) -> None:
         self._task = task
         self._settings = settings
         # First, so that the compilers start while the space is being ranked.
         self._evaluator = machine.evaluator(task)
         space = task.space()
         self._space_size = len(space.configs)
-        verdicts = [assess(task, config) for config in space.configs]
+        verdicts = [assess(task, config) for config in space.configs if task.kernel.footprint]
         pruned = {v.config: v.as_pruned() for v in verdicts if v.objection and settings.prune}
         predicted_us = {v.config: v.predicted_us for v in verdicts if v.predicted_us}
         self._search = Search(space, pruned, predicted_us, settings)
         self._complete = False
+        self.history: History | None = None
+        if storage:
+            about = identity.describe(task, space, self._evaluator.source, versions())
+            self.history = History(storage, identity.study_name(task, about), about, space)
+            self._search.resume(self.history.trials.values())
 
     @property
     def budget(self) -> int:
         return self._search.budget
 
+    @property
+    def spent(self) -> int:
+        return self._search.spent
+
     def run(self, on_trial: Callable[[Trial], None] = lambda _: None) -> None:
-        self._search.run(self._evaluator, on_trial)
+        history = self.history
+
+        def finished(trial: Trial) -> None:
+            if history:
+                history.add(trial)
+            on_trial(trial)
+
+        def looked_at(trial: Trial) -> None:
+            if history and trial.status != "ok":
+                history.reject(trial)
+
+        self._search.run(self._evaluator, finished, looked_at)
         self._complete = True
-        if self._evaluator.source == "measured" and self._search.best:
+        best = self.study().best
+        if history and best:
+            history.conclude(best)
+        # The ops have no use for the winner of a user's kernel.
+        if self._evaluator.source == "measured" and best and not self._task.kernel.definition:
             try:
                 winners.remember(winners.Winner.of(self.study()), self._task)
             except InputError as error:

@@ -1,0 +1,119 @@
+"""Opening the Optuna storage that `--storage` names. No message holds a password."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from optuna.storages import BaseStorage, RDBStorage
+
+from tunekit.core.errors import InputError, TunekitError
+from tunekit.search.journal import open_journal
+from tunekit.store import files
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+_JOURNAL_SUFFIXES = (".log", ".journal", ".jsonl")
+_FORMS = (
+    "Use sqlite:///FILE, postgresql://USER:PASSWORD@HOST/DATABASE, "
+    f"or the path of a journal file that ends in {', '.join(_JOURNAL_SUFFIXES)}."
+)
+_CONNECT_LIMIT_S = 10
+
+
+class Storage:
+    """A database or journal file, open until the `with` block ends."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._secrets: list[str] = []
+        self.backend: BaseStorage
+        if not isinstance(location, str | os.PathLike):
+            raise InputError(f"storage must be a string, not {type(location).__name__}. {_FORMS}")
+        text = str(location)
+        if text.endswith(_JOURNAL_SUFFIXES) and ":/" not in text:
+            self.label = text
+            with self.guard("opened"):
+                self.backend = open_journal(Path(text).expanduser().absolute())
+            return
+
+        url = _parse(text)
+        given = (v for k, vs in url.normalized_query.items() if "password" in k for v in vs)
+        self._secrets = list(filter(None, [url.password, *given]))
+        self.label = str(url.set(query={}))
+        with self.guard("opened"):
+            self.backend = _connect(url)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if isinstance(self.backend, RDBStorage):
+            self.backend.remove_session()
+            self.backend.engine.dispose()
+
+    @contextmanager
+    def guard(self, verb: str, kind: type[TunekitError] = InputError) -> Iterator[None]:
+        """Turn whatever a driver or a damaged file raises into one line."""
+        try:
+            yield
+        except TunekitError:
+            raise
+        except Exception as error:
+            cause = _cause(error)
+            for secret in self._secrets:
+                cause = cause.replace(secret, "***")
+            raise kind(f"the storage {self.label} cannot be {verb}: {cause[:300]}") from None
+
+
+def _parse(text: str) -> "URL":
+    # Loaded only for those who use it.
+    import sqlalchemy
+
+    # Text that does not parse is never quoted, since any part of it may be a password.
+    try:
+        url = sqlalchemy.make_url(text)
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise InputError(f"the storage is not a valid URL. {_FORMS}") from None
+    if url.drivername in ("postgres", "postgresql"):
+        url = url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() == "sqlite":
+        if url.database in (None, "", ":memory:") or url.host:
+            raise InputError("the storage names no file. Use sqlite:///FILE, with three slashes.")
+    elif url.get_backend_name() != "postgresql":
+        raise InputError(f"unknown kind of storage {url.drivername[:40]!r}. {_FORMS}")
+    elif text.count("@") > 1 or re.search(r"\?.*password=.*@", text):
+        # What follows it would be taken for the host, and shown.
+        raise InputError("the storage URL has a stray @. In a name or password, write %40.")
+    return url
+
+
+def _connect(url: "URL") -> RDBStorage:
+    if url.get_backend_name() == "sqlite":
+        path = Path(str(url.database)).expanduser().absolute()
+        files.prepare(path)
+        url = url.set(database=str(path))
+    elif "connect_timeout" not in url.query:
+        url = url.update_query_dict({"connect_timeout": str(_CONNECT_LIMIT_S)})
+    # Optuna takes the URL for a format string.
+    text = url.render_as_string(hide_password=False).replace("{", "{{").replace("}", "}}")
+    try:
+        # A server may drop the connection during a long trial.
+        return RDBStorage(text, {"pool_pre_ping": True})
+    except ImportError:
+        raise InputError(
+            f"the storage needs the driver {url.get_driver_name()}, which is not installed. "
+            "For a postgresql:// URL, run: pip install 'psycopg[binary]'"
+        ) from None
+
+
+def _cause(error: BaseException) -> str:
+    """The driver's own words, without the SQL that is wrapped around them."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    line = " ".join(str(error).strip().partition("\n")[0].split())
+    if isinstance(error, LookupError | TypeError | AssertionError) or hasattr(error, "lineno"):
+        return f"it is damaged ({type(error).__name__}: {line})"
+    return line or type(error).__name__

@@ -89,7 +89,7 @@ def test_a_warm_call_skips_tritons_launch_path_until_something_changes(heuristic
     assert through_triton()
 
 
-def test_the_copies_are_freed_without_the_garbage_collector(monkeypatch):
+def test_the_copies_are_freed_at_once(monkeypatch):
     arenas, share = [], pretend.Gpu.share
 
     def watched(self, size_bytes):

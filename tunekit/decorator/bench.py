@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,7 @@ class Bench:
         self._slowest_s = 0.0
         site.synchronize()
         self._arena = self._allocate(call)
+        self.alive = weakref.ref(self if self._arena is None else self._arena.untyped_storage())
         named = call.named
         spare = torch.device("cpu") if site.lacking_bytes(copy_bytes(named)) else site.where
         self.buffers = Buffers(named, self._arena, spare)

@@ -1,8 +1,9 @@
 """One search for a decorated kernel, from its configs to a study."""
 
 import contextlib
+import gc
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,21 @@ def search(
     terms: Terms,
     site: Site,
 ) -> Result:
+    result, alive = _search(name, problem, configs, call, terms, site)
+    if alive() is not None:
+        # A config's exception holds the copies in a cycle, and they may be most of the memory.
+        gc.collect()
+    return result
+
+
+def _search(
+    name: str,
+    problem: Problem,
+    configs: Mapping[Config, triton.Config],
+    call: Invocation,
+    terms: Terms,
+    site: Site,
+) -> tuple[Result, Callable[[], object]]:
     budget = terms.trials or max(_WHOLE, min(len(configs) // 2, _MOST))
     whole = budget >= len(configs) and terms.timeout_s is None
     settings = Settings(
@@ -76,9 +92,8 @@ def search(
         trials=loop.trials,
     )
     _warn(study)
-    # Its traceback holds the copies, which should be freed now unless it is to be shown.
-    exception, evaluator.exception = evaluator.exception, None
-    return Result(study, evaluator.judge.undecided(), None if best else exception)
+    exception = None if best else evaluator.exception
+    return Result(study, evaluator.judge.undecided(), exception), bench.alive
 
 
 def _outcome(trial: Trial) -> str:

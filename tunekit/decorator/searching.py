@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -42,21 +42,6 @@ def search(
     terms: Terms,
     site: Site,
 ) -> Result:
-    result, alive = _search(name, problem, configs, call, terms, site)
-    if alive() is not None:
-        # A config's exception holds the copies in a cycle, and they may be most of the memory.
-        gc.collect()
-    return result
-
-
-def _search(
-    name: str,
-    problem: Problem,
-    configs: Mapping[Config, triton.Config],
-    call: Invocation,
-    terms: Terms,
-    site: Site,
-) -> tuple[Result, Callable[[], object]]:
     budget = terms.trials or max(_WHOLE, min(len(configs) // 2, _MOST))
     whole = budget >= len(configs) and terms.timeout_s is None
     settings = Settings(
@@ -92,8 +77,15 @@ def _search(
         trials=loop.trials,
     )
     _warn(study)
-    exception = None if best else evaluator.exception
-    return Result(study, evaluator.judge.undecided(), exception), bench.alive
+    result = Result(study, evaluator.judge.undecided(), None if best else evaluator.exception)
+
+    # The copies may be most of the memory. Exceptions, which some of Optuna's imports keep for
+    # ever, hold on to this frame; and those of configs hold the copies in cycles.
+    alive = bench.alive
+    del bench, evaluator
+    if alive() is not None:
+        gc.collect()
+    return result
 
 
 def _outcome(trial: Trial) -> str:

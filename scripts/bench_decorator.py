@@ -171,6 +171,7 @@ def lookup():
 if sys.argv[1:2] == ["inside"]:
     tune(*sys.argv[2:])
 else:
+    sys.stdout.reconfigure(line_buffering=True)
     with contextlib.suppress(AssertionError, RuntimeError):
         print(torch.cuda.get_device_name())
     for word in sys.argv[1:]:

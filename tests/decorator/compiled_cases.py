@@ -1,5 +1,6 @@
 """The path that compiles. test_compiled.py runs these without the interpreter."""
 
+import collections
 import gc
 import time
 import weakref
@@ -105,6 +106,18 @@ def test_the_copies_are_freed_at_once(monkeypatch):
         assert [arena() for arena in arenas] == [None]
     finally:
         gc.enable()
+
+
+@triton.jit
+def add_pair(x, y, out, n, pair, BLOCK: tl.constexpr):
+    tl.store(out, tl.load(x) + pair.first + pair.second)
+
+
+def test_a_named_tuple_that_no_other_process_can_import():
+    local = collections.namedtuple("Local", "first second")
+    kernel = decorated([triton.Config({"BLOCK": block}) for block in (64, 128)], add_pair)
+    kernel[blocks(300)](*vectors(), 300, local(5, 7))
+    assert [trial.status for trial in kernel.study.trials] == ["ok", "ok"]
 
 
 def test_isolate_false_launches_here():

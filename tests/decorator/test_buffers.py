@@ -49,7 +49,7 @@ def test_hooks_see_copies_and_only_a_configs_own_runs_on_the_real_call():
 
 def test_copies_keep_strides_alignment_and_aliasing():
     memory = vectors(1000)[0]
-    x, out, spread = memory[1:301], memory[403:703], memory[5:6].expand(4, 7)
+    x, out, spread = memory[1:301], memory[353:653], memory[5:6].expand(4, 7)
     layouts = set()
 
     @triton.jit

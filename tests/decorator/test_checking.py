@@ -8,6 +8,7 @@ import triton.language as tl
 import tunekit
 from tests.decorator.kernels import add, blocks, flawed, run_add, sizes, tuned, vectors
 from tests.support import DEVICE
+from tunekit.store import winners
 
 pytestmark = pytest.mark.filterwarnings("error:tunekit")
 JUDGES = {"majority": {}, "reference": {"reference": lambda x, y: x + y}}
@@ -21,7 +22,7 @@ def test_the_fastest_config_is_rejected_if_it_is_wrong(flaw, order, judge):
     x, y, _ = vectors()
     # As in reused memory, the output holds the right answer already.
     out = x + y
-    with pytest.warns(UserWarning, match=f"FLAW={flaw}.*wrong: (out: relative error|it changed)"):
+    with pytest.warns(UserWarning, match=f"FLAW={flaw}.*wrong: out: relative error"):
         kernel[blocks(300)](x, y, out, 300)
     assert kernel.best_config.kwargs == {"BLOCK": 128, "FLAW": "none"}
     assert sorted(trial.status for trial in kernel.study.trials) == ["ok"] * 3 + ["wrong"]
@@ -157,3 +158,57 @@ def test_outputs_that_rightly_differ(check, block, notes):
 def test_a_config_that_does_not_compile_costs_a_warning():
     with pytest.warns(UserWarning, match="FLAW=broken.*no_such_method"):
         assert run_add(tuned(add, flawed("broken")))["BLOCK"] == 128
+
+
+@pytest.mark.parametrize("judge", JUDGES)
+@pytest.mark.parametrize("n", [0, 300])
+def test_a_winner_found_on_nothing_or_on_zeros_is_not_stored(n, judge):
+    kernel = tuned(add, flawed("off"), **JUDGES[judge])
+    with pytest.warns(UserWarning, match="only zeros"):
+        kernel[(1,)](*torch.zeros(3, n, device=DEVICE), n)
+    assert winners.everything() == []
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a do_bench keeps it in this process")
+@pytest.mark.parametrize("judge", JUDGES)
+def test_an_integer_output_that_holds_the_answer_already(judge):
+    x = torch.arange(300, dtype=torch.int32)
+    kernel = tuned(add, flawed("short"), **JUDGES[judge])
+    with pytest.warns(UserWarning, match="FLAW=short"):
+        kernel[blocks(300)](x, x.clone(), x + x, 300)
+
+
+def test_half_of_the_configs_with_one_block_are_no_majority():
+    configs = [*sizes(32, num_warps=2), *sizes(32, 64, 128)]
+    kernel = tuned(with_partials, configs)
+    with pytest.warns(UserWarning, match="leaves partials"):
+        kernel[blocks(300)](*vectors(), 300)
+    assert kernel.best_config.kwargs["BLOCK"] == 128
+
+
+@triton.jit
+def scaled(x, out, n, BLOCK: tl.constexpr, factor: tl.constexpr = 2.0):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, factor * tl.load(x + at, at < n), at < n)
+
+
+def test_a_reference_may_use_autograd_and_defaults():
+    def reference(x, factor):
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad((factor * leaf * leaf / 2).sum(), leaf)[0]
+
+    kernel = tuned(scaled, sizes(64, 128), reference=reference)
+    kernel[blocks(300)](*vectors()[:2], 300)
+    assert [trial.status for trial in kernel.study.trials] == ["ok", "ok"]
+
+
+def test_a_constant_outside_the_key_gets_a_winner_of_its_own(monkeypatch):
+    def searches(factor):
+        kernel = tuned(scaled, sizes(64, 128))
+        kernel[blocks(300)](*vectors()[:2], 300, factor=factor)
+        return bool(kernel.timed)
+
+    assert [searches(2), searches(2), searches(3)] == [True, False, True]
+    monkeypatch.setenv("TUNEKIT_ON_MISS", "error")
+    with pytest.warns(UserWarning, match="nearest key's winner"):
+        assert not searches(4)

@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 import random
@@ -17,6 +18,7 @@ from tests.decorator.kernels import add, flawed, run_add, tuned
 from tests.support import DATA, DEVICE, cli, cli_json, environment, local_device
 from tunekit.core.problem import Problem
 from tunekit.decorator import site
+from tunekit.decorator.identity import fingerprint
 from tunekit.store import winners
 
 pytestmark = pytest.mark.filterwarnings("error:tunekit")
@@ -228,3 +230,14 @@ def test_a_writer_killed_at_100_random_moments_loses_nothing():
                 assert [winner.config["BLOCK"] for winner in found] == list(range(len(found)))
                 assert len(found) >= most
                 most = len(found)
+
+
+def test_what_a_reference_is_given_or_encloses_is_part_of_it():
+    def enclosing(sign):
+        return lambda x: sign * x
+
+    def scaled(x, sign):
+        return sign * x
+
+    for make in (enclosing, lambda sign: functools.partial(scaled, sign=sign)):
+        assert fingerprint(make(1)) == fingerprint(make(1)) != fingerprint(make(-1))

@@ -13,6 +13,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:tunekit")]
 
 
 def test_a_faulting_an_endless_and_a_wrong_config():
+    # Without a worker this warns, and so fails before a fault could end the test run.
+    run_add(tunekit.autotune(flawed(), ["n"])(add))
     kernel = tunekit.autotune(flawed("wild", "endless", "idle"), ["n"])(add)
     with pytest.warns(UserWarning, match="tunekit") as caught:
         assert run_add(kernel, 2**22)["FLAW"] == "none"

@@ -54,7 +54,9 @@ class Specialized(NamedTuple):
         backend.load_dialects(context)
         helpers = backend.get_codegen_implementation(options), backend.get_module_map()
         text = str(source.make_ir(backend.target, options, *helpers, context))
-        described = source.hash(), source.signature, source.language, source.ext
+        # Another process could not import the class of a named tuple.
+        signature = {name: _plain(kind) for name, kind in source.signature.items()}
+        described = source.hash(), signature, source.language, source.ext
         return Lowered(source.name, text, *described, backend.target, vars(options))
 
     def runtime_arguments(self) -> list[Any]:
@@ -114,6 +116,10 @@ class Stack:
         enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
         hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
         return not (hooked or knobs.compilation.instrumentation_mode)
+
+
+def _plain(kind: Any) -> Any:
+    return tuple(map(_plain, kind)) if isinstance(kind, tuple) else kind
 
 
 def _is_interpreted(kernel: Any) -> bool:

@@ -14,7 +14,7 @@ from tunekit.compat.jit import Stack, printing
 from tunekit.compat.torch import current_device
 from tunekit.core.errors import InputError, choose, quote, unknown
 from tunekit.core.settings import Settings
-from tunekit.decorator.choosing import Choice, Chooser
+from tunekit.decorator.choosing import Choice, Chooser, code_of
 from tunekit.decorator.configs import from_space, pruned
 from tunekit.decorator.identity import Key, bucket_rules, key_of, python_function
 from tunekit.decorator.terms import Hook, Invocation, Terms
@@ -80,6 +80,7 @@ def autotune(
         buckets=bucket_rules(buckets),
         prune_configs_by=prune_configs_by or {},
         reset_to_zero=_names(reset_to_zero),
+        restores=bool(restore_value),
         pre_hook=pre_hook,
         post_hook=post_hook,
         do_bench=do_bench,
@@ -130,6 +131,7 @@ class Autotuner:
         self._blanks = dict.fromkeys(name for name in fn.arg_names if name in tuned)
         self._key_names = [name for name in terms.keys if name in fn.arg_names]
         self._routes: dict[tuple[Any, ...], Route] = {}
+        self._code: tuple[list[triton.Config], str] | None = None
         self._warned: set[str] = set()
 
     def __repr__(self) -> str:
@@ -177,19 +179,28 @@ class Autotuner:
 
     def settle(self, call: Invocation, obstacle: str | None = None) -> tuple[Key, triton.Config]:
         """The call's key and its config, by a search if need be and if there is no `obstacle`."""
-        key, problem = key_of(call.named, self.arg_names, self._key_names, self.terms.buckets)
-        if (config := self.cache.get(key)) is None:
-            chooser = Chooser(self.configs, self.terms, call, problem())
-            config = self._adopt(key, chooser.choose(obstacle))
-        return key, config
+        key, chooser = self._look_up(call)
+        return key, self._adopt(key, chooser.choose(obstacle)) if chooser else self.cache[key]
 
     def known(self, call: Invocation) -> triton.Config | None:
         """The call's config, if that takes no search."""
+        key, chooser = self._look_up(call)
+        if chooser is None:
+            return self.cache[key]
+        return self._adopt(key, choice) if (choice := chooser.known()) else None
+
+    def _look_up(self, call: Invocation) -> tuple[Key, Chooser | None]:
+        """The call's key, and if `cache` lacks it, what can choose for it."""
+        configs = self.configs
+        if len(configs) == 1:
+            self.cache[()] = configs[0]
+            return (), None
         key, problem = key_of(call.named, self.arg_names, self._key_names, self.terms.buckets)
-        if key not in self.cache:
-            choice = Chooser(self.configs, self.terms, call, problem()).known()
-            return choice and self._adopt(key, choice)
-        return self.cache[key]
+        if key in self.cache:
+            return key, None
+        if self._code is None or self._code[0] != configs:
+            self._code = list(configs), code_of(self.stack, configs, self.terms)
+        return key, Chooser(self._code[1], configs, self.terms, call, problem())
 
     def _adopt(self, key: Key, choice: Choice) -> triton.Config:
         config = self.cache.setdefault(key, choice.config) if choice.final else choice.config

@@ -1,6 +1,7 @@
 """One launch of one config: on which memory, in which process, and with the user's hooks."""
 
 import dataclasses
+import inspect
 import time
 import warnings
 import weakref
@@ -16,6 +17,7 @@ from tunekit.core.binary import Binary
 from tunekit.core.errors import TunekitError
 from tunekit.decorator.buffers import Buffers, copy_bytes
 from tunekit.decorator.crew import CREW
+from tunekit.decorator.identity import python_function
 from tunekit.decorator.site import Site
 from tunekit.decorator.terms import Invocation, Terms
 from tunekit.evaluate.arguments import found, replaced
@@ -37,6 +39,7 @@ class Bench:
         self._stopwatch: Stopwatch | None = None
         self._slowest_s = 0.0
         site.synchronize()
+        self.has_pointers = not terms.isolate and site.holds_pointers(call.named)
         self._arena = self._allocate(call)
         self.alive = weakref.ref(self if self._arena is None else self._arena.untyped_storage())
         named = call.named
@@ -54,7 +57,8 @@ class Bench:
     def fresh(self) -> dict[str, Any]:
         """The arguments by name, as a trial finds them before its hooks."""
         self.buffers.reset()
-        return self._zeroed()
+        parameters = inspect.signature(python_function(self.call.stack.top)).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty} | self._zeroed()
 
     def _zeroed(self) -> dict[str, Any]:
         """The arguments by name, with `reset_to_zero` done."""
@@ -68,6 +72,9 @@ class Bench:
         self.fresh()
         keywords = self.call.hooked(config)
         self.buffers.probe(lambda: self._run(keywords, binary))
+        # Other indices could make a kernel fault, which only a worker may.
+        if not self.buffers.outputs and (self._shared or self.call.stack.interpreted):
+            self.buffers.probe_integers(lambda: self._run(keywords, binary))
 
     def launch(
         self,
@@ -78,7 +85,7 @@ class Bench:
         """Microseconds for one launch on the buffers as they are. `then` sees its result."""
         terms, named = self._terms, self._zeroed()
         keywords = self.call.hooked(config)
-        named |= keywords
+        named |= keywords | self.call.launching
         if terms.pre_hook:
             terms.pre_hook(named)
         try:
@@ -96,7 +103,7 @@ class Bench:
         """Room for copies of the arguments; None if the trials must run in place."""
         site, terms, named = self._site, self._terms, call.named
         elsewhere = any(t.device != site.where for t in found(list(named.values()), Tensor))
-        if elsewhere or (not terms.isolate and site.holds_pointers(named)):
+        if elsewhere or self.has_pointers:
             return None
         size_bytes = copy_bytes(named)
         if lacking := site.lacking_bytes(size_bytes):

@@ -41,6 +41,8 @@ class Slot:
 
 
 def _halve(tensor: Tensor) -> Tensor:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return bits(tensor).bitwise_right_shift_(1).view(tensor.dtype)
     # fp8 has no arithmetic.
     return tensor.div_(2) if tensor.element_size() > 1 else tensor.copy_(tensor.float() / 2)
 
@@ -131,6 +133,23 @@ class Buffers:
         self.scan()
         for slot in self.outputs:
             slot.halved = slot in floats
+
+    def probe_integers(self, launch: Callable[[], object]) -> None:
+        """The same for a kernel that seemed to write nothing. Halved, an index stays in range."""
+        integers = [slot for slot in self.slots if not slot.work.is_floating_point()]
+        if integers:
+            self.distrust()
+            for slot in integers:
+                _halve(slot.work)
+            launch()
+            for slot in integers:
+                slot.halved = not same_bits(slot.work, _halve(slot.pristine.clone()))
+            self.outputs += [slot for slot in integers if slot.halved]
+            self._dirty.update(slot.region for slot in self.outputs)
+
+    def any_result(self) -> bool:
+        """Whether some output holds anything but zeros."""
+        return any(bool(bits(slot.work).any()) for slot in self.outputs)
 
     def scan(self) -> None:
         """Note what the last launch wrote."""

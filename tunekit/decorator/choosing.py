@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from tunekit.api import NoWinnerError
 from tunekit.compat import triton as compat
+from tunekit.compat.jit import Stack
 from tunekit.core.config import Config
 from tunekit.core.errors import InputError, TunekitError
 from tunekit.core.problem import Problem
 from tunekit.decorator import site as sites
 from tunekit.decorator.configs import flattened, pruned
 from tunekit.decorator.crew import CREW
-from tunekit.decorator.identity import fingerprint, python_function
+from tunekit.decorator.identity import compiled_in, fingerprint, python_function
 from tunekit.decorator.searching import search
 from tunekit.decorator.terms import Invocation, Terms
 from tunekit.runtime.switches import on_miss
@@ -38,27 +39,44 @@ class Choice(NamedTuple):
     search_s: float = 0.0
 
 
+def code_of(stack: Stack, configs: Sequence[triton.Config], terms: Terms) -> str:
+    """A hash of all that the decorator and the kernel say."""
+    return fingerprint(
+        stack.top,
+        *(part for heuristic in stack.heuristics for part in heuristic),
+        sorted(map(str, flattened(configs))),
+        *dict.fromkeys(config.pre_hook for config in configs),
+        # A winner that passed a weaker check, or won by another clock, is not this one's.
+        terms.check,
+        terms.reference,
+        bool(terms.do_bench),
+    )
+
+
 class Chooser:
     def __init__(
-        self, configs: Sequence[triton.Config], terms: Terms, call: Invocation, problem: Problem
+        self,
+        code: str,
+        configs: Sequence[triton.Config],
+        terms: Terms,
+        call: Invocation,
+        problem: Problem,
     ) -> None:
-        self._terms, self._call = terms, call
+        self._terms, self._call, self._key_values = terms, call, problem.options
         self._site = sites.current(call.stack.interpreted)
         self._configs = flattened(pruned(configs, terms.prune_configs_by, call))
         for config in self._configs.values():
             call.keywords(config)
-        code = fingerprint(
-            call.stack.top,
-            *(part for heuristic in call.stack.heuristics for part in heuristic),
-            sorted(map(str, flattened(configs))),
-            *dict.fromkeys(config.pre_hook for config in configs),
-            # A winner that passed a weaker check, or won by another clock, is not this one's.
-            terms.check,
-            terms.reference,
-            bool(terms.do_bench),
+        # A constant that `key` leaves out, such as a head's size, may differ in the next program.
+        function = python_function(call.stack.top)
+        options = Config({**compiled_in(function, call.named), **problem.options})
+        self._address = Address(
+            function.__name__,
+            code,
+            self._site.name,
+            triton.__version__,
+            replace(problem, options=options),
         )
-        name = python_function(call.stack.top).__name__
-        self._address = Address(name, code, self._site.name, triton.__version__, problem)
 
     def known(self) -> Choice | None:
         """What needs no search."""
@@ -72,13 +90,16 @@ class Chooser:
         if choice := self.known():
             return choice
         address, policy = self._address, on_miss("tune")
-        if policy == "error":
+        if policy == "error" and not any(
+            self._key_values.items() <= winner.problem.options.items()
+            for winner in winners.beside(address)
+        ):
             raise TunekitError(
                 f"TUNEKIT_ON_MISS=error, and {address.device} has no winner for {address.kernel} "
                 f"at {address.problem.options or 'its key'} ({address.problem.dtype})"
             )
-        if policy == "predict":
-            return self._guess("TUNEKIT_ON_MISS=predict", final=True)
+        if policy != "tune":
+            return self._guess(f"TUNEKIT_ON_MISS={policy}", final=True)
         if obstacle or self._site.capturing():
             return self._guess(obstacle or "a CUDA graph is being captured", final=False)
         # Whoever comes second finds the first one's winner.
@@ -92,11 +113,11 @@ class Chooser:
 
     def _search(self) -> Choice:
         address, started = self._address, time.perf_counter()
-        study, undecided, exception = search(
+        study, undecided, telling, exception = search(
             address.kernel, address.problem, self._configs, self._call, self._terms, self._site
         )
         try:
-            if study.best:
+            if study.best and telling:
                 winners.remember_decorated(replace(winners.Winner.of(study), code=address.code))
             study.save(winners.study_path(address))
         except InputError as error:
@@ -105,22 +126,32 @@ class Chooser:
             raise NoWinnerError(study) from exception
         timings_us = {self._configs[t.config]: t.time_us or math.inf for t in study.trials}
         search_s = time.perf_counter() - started
-        note = (
-            f"tunekit, tuning {address.kernel}, leaves {', '.join(undecided)} unchecked, since the "
-            "configs reach no clear agreement. Pass reference=, or name the outputs in check=, "
-            "or pass check=False."
-        )
-        config = self._configs[study.best.config]
-        return Choice(config, True, note if undecided else None, study, timings_us, search_s)
+        note = None
+        if not telling:
+            note = (
+                "sees no output, or only zeros, on which any config is right. The winner is "
+                "unchecked, and is not stored. Make the first call on real data"
+            )
+        elif undecided:
+            note = (
+                f"leaves {', '.join(undecided)} unchecked, since the configs reach no clear "
+                "agreement. Pass reference=, or name the outputs in check="
+            )
+        note = note and f"tunekit, tuning {address.kernel}, {note}, or pass check=False."
+        return Choice(self._configs[study.best.config], True, note, study, timings_us, search_s)
 
     def _guess(self, why: str, final: bool) -> Choice:
         mine = self._address.problem.options
         stored = sorted(winners.beside(self._address), key=lambda w: _distance(w.problem, mine))
         nearest = self._usable(stored)
-        failure = None
+        failure, call = None, self._call
+        # A hook changes what is compiled only through a descriptor.
+        described = any(hasattr(value, "block_shape") for value in call.named.values())
         for config in dict.fromkeys([*nearest, *self._configs.values()]):
             try:
-                if kernel := self._call.run(self._call.hooked(config), warmup=True):
+                if kernel := call.run(
+                    (call.hooked if described else call.keywords)(config), warmup=True
+                ):
                     compat.load(kernel)
             except compat.BUILD_ERRORS as error:
                 failure = failure or error

@@ -13,7 +13,7 @@ from tunekit.decorator.identity import flat
 from tunekit.decorator.terms import Invocation
 
 MAX_SPACE = 100_000
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 def from_space(
@@ -34,7 +34,7 @@ def from_space(
     for row in itertools.product(*knobs.values()):
         values = dict(zip(knobs, row, strict=True))
         if constraint is None or constraint(dict(values)):
-            options = {name: values.pop(name) for name in _OPTIONS if name in values}
+            options = {name: values.pop(name) for name in OPTIONS if name in values}
             configs.append(triton.Config(values, **options))
     if not configs:
         raise InputError("the constraint allows none of the space's configs")
@@ -59,10 +59,12 @@ def pruned(
     if isinstance(top_k, float):
         top_k = max(int(len(configs) * top_k), 1)
     if early := rules.get("early_config_prune"):
-        configs = list(early(list(configs), call.positional, **call.kwargs) or ())
+        configs = list(early(list(configs), call.positional, **call.kwargs, **call.launching) or ())
         if not configs:
             raise TunekitError("early_config_prune left no config")
     if (model := rules.get("perf_model")) and len(configs) > top_k:
-        ranked = sorted(configs, key=lambda c: model(**call.positional, **call.keywords(c)))
+        ranked = sorted(
+            configs, key=lambda c: model(**call.positional, **call.keywords(c), **call.launching)
+        )
         return ranked[:top_k]
     return configs

@@ -70,6 +70,18 @@ def key_of(
     return (*values.values(), *dtypes), problem
 
 
+def compiled_in(function: Any, named: Mapping[str, Any]) -> Config:
+    """The arguments that change the compiled code: constants, and those that are None."""
+    kinds = function.__annotations__
+    return Config(
+        {
+            name: flat(named[name])
+            for name in inspect.signature(function).parameters
+            if name in named and (named[name] is None or "constexpr" in str(kinds.get(name)))
+        }
+    )
+
+
 def _hashable(value: Any) -> Any:
     """Triton keys a tensor by its identity, and so never meets it again. Its shape will do."""
     if isinstance(value, tuple | list):
@@ -115,7 +127,10 @@ def fingerprint(*parts: Any) -> str:
 
 
 def _spell(value: Any, words: list[str], seen: set[Any]) -> None:
-    function = python_function(value.func if isinstance(value, functools.partial) else value)
+    if isinstance(value, functools.partial):
+        words.append(repr([*value.keywords, *_numbers([*value.args, *value.keywords.values()])]))
+        value = value.func
+    function = python_function(value)
     if function is None:
         words.append(repr(flat(value)))
         return
@@ -128,15 +143,24 @@ def _spell(value: Any, words: list[str], seen: set[Any]) -> None:
         words.append(function.__code__.co_code.hex())
         return
     words.append(ast.unparse(tree))
-    scope = dict(function.__globals__)
+    enclosed = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
-            scope[name] = cell.cell_contents
+            enclosed[name] = cell.cell_contents
+    # What it assigns to is its state, such as a count of calls, and not its meaning.
+    if not any(isinstance(node, ast.Nonlocal) for node in ast.walk(tree)):
+        words.append(repr(_numbers([*enclosed.values(), *(function.__defaults__ or ())])))
+    scope = function.__globals__ | enclosed
     arguments = function.__code__.co_varnames
     for node in ast.walk(tree):
         named = _resolve(node, scope, arguments)
         if isinstance(named, tl.constexpr | tl.dtype) or _is_kernel(named):
             _spell(named.value if isinstance(named, tl.constexpr) else named, words, seen)
+
+
+def _numbers(values: Iterable[Any]) -> list[float]:
+    """Strings are left out, since a device's name or a path may differ from rank to rank."""
+    return [value for value in values if isinstance(value, int | float)]
 
 
 def _is_kernel(value: Any) -> bool:

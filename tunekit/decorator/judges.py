@@ -13,6 +13,7 @@ from tunekit.core.config import Config
 from tunekit.core.errors import InputError, quote, unknown
 from tunekit.decorator.buffers import Buffers, Slot
 from tunekit.decorator.compare import Error, error, tolerance, typical
+from tunekit.decorator.configs import OPTIONS
 from tunekit.evaluate.arguments import found, replaced
 
 # The distinct results of one output that are kept to compare with.
@@ -66,8 +67,14 @@ class _Votes:
     def majority(self) -> int | None:
         (label, most), (_, second) = [*Counter(self.labels.values()).most_common(2), (0, 0)][:2]
         total = len(self.labels)
-        clear = 2 * most > total or (2 * most == total and most >= 2 * second)
-        return label if clear else None
+        # Configs with the same blocks agree even on per-block sums, so half is not enough for them.
+        blocks = {
+            tuple(value for name, value in config.items() if name not in OPTIONS)
+            for config, theirs in self.labels.items()
+            if theirs == label
+        }
+        half = 2 * most == total and most >= 2 * second and len(blocks) > 1
+        return label if 2 * most > total or half else None
 
 
 class Majority(Judge):
@@ -131,6 +138,8 @@ class Reference(Judge):
         self._reference = reference
         # The truth, a typical value of it, and the reference's own error.
         self._expected: dict[Slot, tuple[Tensor, float, Error]] = {}
+        # Configs that wrote nothing before any output was known.
+        self._idle: list[Config] = []
 
     def prepare(self, fresh: Callable[[], Mapping[str, Any]]) -> None:
         if self._expected or not self._buffers.outputs:
@@ -154,15 +163,24 @@ class Reference(Judge):
 
     def observe(self, config: Config) -> str | None:
         if not self._expected:
-            return "it changed none of its arguments"
+            self._idle.append(config)
+        return self._complaint(lambda slot: slot.work)
+
+    def rejections(self) -> dict[Config, str]:
+        complaint = self._idle and self._complaint(lambda slot: slot.initial())
+        return dict.fromkeys(self._idle, complaint) if complaint else {}
+
+    def _complaint(self, result: Callable[[Slot], Tensor]) -> str | None:
         for slot, (truth, scale, own) in self._expected.items():
             limit = Error(*(a + 2 * b for a, b in zip(self._limit(slot), own, strict=True)))
-            if not (size := error(slot.work, truth, scale)).within(limit):
+            if not (size := error(result(slot), truth, scale)).within(limit):
                 return f"{slot.names[0]}: {size}; the limits are {limit.worst:.2g}, {limit.rms:.2g}"
         return None
 
     def _results(self, named: Mapping[str, Any]) -> dict[Slot, Tensor]:
-        returned = _call(self._reference, named)
+        # The reference of a backward kernel may use autograd.
+        with torch.enable_grad():
+            returned = _call(self._reference, named)
         watched = self._watched()
         if returned is None:
             pairs = [(slot, found(named[slot.names[0]], Tensor)[0]) for slot in watched]
@@ -183,7 +201,7 @@ class Reference(Judge):
                 )
                 wanted = f"a tensor of shape {tuple(slot.work.shape)}"
                 raise InputError(f"the reference gives {got} for {slot.names[0]}, not {wanted}")
-        return {slot: result.reshape(slot.work.shape) for slot, result in pairs}
+        return {slot: result.detach().reshape(slot.work.shape) for slot, result in pairs}
 
 
 def _call(reference: Callable[..., Any], named: Mapping[str, Any]) -> Any:

@@ -30,6 +30,8 @@ class Result(NamedTuple):
     study: Study
     # The outputs on which the configs reach no clear agreement.
     undecided: list[str]
+    # False if the outputs were empty or all zero, on which any config is right.
+    telling: bool
     # If no config worked: the first exception that one raised.
     exception: Exception | None
 
@@ -77,7 +79,9 @@ def search(
         trials=loop.trials,
     )
     _warn(study)
-    result = Result(study, evaluator.judge.undecided(), None if best else evaluator.exception)
+    result = Result(
+        study, evaluator.judge.undecided(), evaluator.telling, None if best else evaluator.exception
+    )
 
     # The copies may be most of the memory. Exceptions, which some of Optuna's imports keep for
     # ever, hold on to this frame; and those of configs hold the copies in cycles.

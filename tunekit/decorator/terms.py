@@ -15,6 +15,7 @@ class Terms:
     buckets: Mapping[str, Callable[[Any], Any]]
     prune_configs_by: Mapping[str, Any]
     reset_to_zero: Sequence[str]
+    restores: bool
     pre_hook: Hook | None
     post_hook: Hook | None
     do_bench: Hook | None
@@ -43,6 +44,11 @@ class Invocation:
     def named(self) -> dict[str, Any]:
         return {**self.positional, **self.kwargs}
 
+    @property
+    def launching(self) -> dict[str, Any]:
+        """What Triton adds to the keywords that it gives to the user's functions."""
+        return {"grid": self.grid, "warmup": False}
+
     def keywords(self, config: Any) -> dict[str, Any]:
         """The call's keywords and a `triton.Config`'s."""
         if both := sorted(self.kwargs.keys() & config.kwargs.keys()):
@@ -53,7 +59,7 @@ class Invocation:
         """As `keywords`, once the config's own hook has run."""
         keywords = self.keywords(config)
         if config.pre_hook:
-            config.pre_hook({**self.positional, **keywords})
+            config.pre_hook({**self.positional, **keywords, **self.launching})
         return keywords
 
     def run(self, keywords: Mapping[str, Any], warmup: bool = False) -> Any:

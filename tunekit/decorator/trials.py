@@ -47,6 +47,8 @@ class Trials:
         self.judge = Judge(*parts)
         if terms.check:
             self.judge = Reference(terms.reference, *parts) if terms.reference else Majority(*parts)
+        # Whether a wrong config could have shown itself. On zeros, or on nothing, all are right.
+        self.telling = not terms.check or bench.has_pointers
         # The first that a config raised in this process.
         self.exception: Exception | None = None
         self._compiling: dict[Config, tuple[str, Future[Any]]] = {}
@@ -128,12 +130,11 @@ class Trials:
         return wrong
 
     def _evaluate(self, config: Config, name: str, future: Future[Any]) -> Trial:
-        try:
-            built = future.result()
-        except ChildError as error:
+        # Not raised: the pool keeps the future, and a traceback would keep the copies.
+        if error := future.exception():
             hung = isinstance(error, ChildHung)
             return Trial(config, "timeout" if hung else "compile_error", f"compiling: {error}")
-        figures = Resources()
+        built, figures = future.result(), Resources()
         if built and self._site.device:
             (binary, usage), arch = built, self._site.device.arch
             figures = resources(usage, arch)
@@ -164,6 +165,7 @@ class Trials:
     def _check(self, config: Config) -> float:
         def look() -> None:
             self._bench.buffers.scan()
+            self.telling = self.telling or self._bench.buffers.any_result()
             complaints.append(self.judge.observe(config))
 
         complaints: list[str | None] = []
@@ -178,11 +180,14 @@ class Trials:
 
     def _time_us(self, config: Config) -> float:
         def once() -> float:
-            self._bench.buffers.reset()
+            # A `do_bench` times all of this, so it gets no more than Triton would give it.
+            if do_bench is None or self._terms.restores:
+                self._bench.buffers.reset()
             return self._launch(config)
 
         if (do_bench := self._terms.do_bench) is None:
             return float(self._guarded(config, once))
+        self._bench.buffers.reset()
         result = self._guarded(config, lambda: do_bench(once, quantiles=(0.5, 0.2, 0.8)))
         time_ms = float(result[0] if isinstance(result, Sequence) else result)
         if not 0 <= time_ms < math.inf:

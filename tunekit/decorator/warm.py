@@ -39,7 +39,14 @@ class Route:
             stack, blank = self._stack, bound
             kwargs = {**kwargs, **self._knobs}
             if hook := self.config.pre_hook:
-                hook({**dict(zip(stack.top.arg_names, args, strict=False)), **kwargs})
+                hook(
+                    {
+                        **dict(zip(stack.top.arg_names, args, strict=False)),
+                        **kwargs,
+                        "grid": grid,
+                        "warmup": False,
+                    }
+                )
             stack.derive(args, kwargs)
             bound, kinds, options = stack.binder(device)(*args, **kwargs)
             steady = not (hook or stack.heuristics)

@@ -205,7 +205,7 @@ for line in sys.stdin:
         print(os.getpid(), flush=True)
         for n in itertools.cycle(range(20)):
             problem = Problem((n,), "float32", Config(n=n))
-            with winners.locked(winners.Address("k", "c", "d", "t", problem)):
+            with winners.locked(winners.Address("k", "c", "d", "t", problem).path):
                 winners.remember_decorated(winners.Winner(
                     kernel="k", code="c", device="d", triton="t", problem=problem,
                     config=Config(BLOCK=n), time_us=1.0,

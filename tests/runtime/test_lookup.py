@@ -1,3 +1,8 @@
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -115,6 +120,21 @@ def test_on_miss_tune_stores_a_winner(block_m, monkeypatch):
     monkeypatch.setenv("TUNEKIT_ON_MISS", "tune")
     monkeypatch.setenv("TUNEKIT_STRICT", "1")
     assert block_m() == winners.everything()[0].config["BLOCK_M"]
+
+
+def test_callers_that_miss_together_make_one_search(monkeypatch):
+    searches = []
+
+    def search():
+        searches.append(time.sleep(0.2))
+        remember(BLOCK_M=64)
+
+    monkeypatch.setenv("TUNEKIT_ON_MISS", "tune")
+    monkeypatch.setattr(lookup, "Machine", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr("tunekit.search.tuner.Tuner", lambda *_: SimpleNamespace(run=search))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lookup.miss, [task_of(rows) for rows in (17, 20, 30, 32)], [0] * 4))
+    assert len(searches) == 1
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class Bench:
         self._stopwatch: Stopwatch | None = None
         self._slowest_s = 0.0
         site.synchronize()
-        self.has_pointers = not terms.isolate and site.holds_pointers(call.named)
+        self.has_pointers = not (terms.isolate and site.shares) and site.holds_pointers(call.named)
         self._arena = self._allocate(call)
         self.alive = weakref.ref(self if self._arena is None else self._arena.untyped_storage())
         named = call.named
@@ -73,7 +73,8 @@ class Bench:
         keywords = self.call.hooked(config)
         self.buffers.probe(lambda: self._run(keywords, binary))
         # Other indices could make a kernel fault, which only a worker may.
-        if not self.buffers.outputs and (self._shared or self.call.stack.interpreted):
+        safe = self._shared or (self.call.stack.interpreted and not self.has_pointers)
+        if safe and not self.buffers.outputs:
             self.buffers.probe_integers(lambda: self._run(keywords, binary))
 
     def launch(

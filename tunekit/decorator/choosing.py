@@ -103,7 +103,7 @@ class Chooser:
         if obstacle or self._site.capturing():
             return self._guess(obstacle or "a CUDA graph is being captured", final=False)
         # Whoever comes second finds the first one's winner.
-        with CREW.working(), winners.locked(address):
+        with CREW.working(), winners.locked(address.path):
             return self.known() or self._search()
 
     def _usable(self, found: Sequence[winners.Winner]) -> list[triton.Config]:

@@ -2,8 +2,9 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,8 +49,10 @@ class Site:
     def share(self, size_bytes: int) -> tuple[Tensor, bytes]:
         raise NotImplementedError
 
-    def is_address(self, value: int) -> bool:
-        return 2**32 <= value < 2**48
+    def any_address(self, numbers: Sequence[int]) -> bool:
+        spans = re.findall(rb"^(\w+)-(\w+) rw", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+        mapped = [range(int(start, 16), int(end, 16)) for start, end in spans]
+        return any(number in span for number in numbers if number >= 2**20 for span in mapped)
 
     def keep(self, tensor: Tensor) -> Tensor:
         """A copy, on the host if the GPU has no room for it."""
@@ -59,7 +62,7 @@ class Site:
     def holds_pointers(self, named: Mapping[str, Any]) -> bool:
         """Whether a kernel could reach memory that is none of its arguments."""
         values = list(named.values())
-        numbers = found(values, int)
+        numbers = [int(number) for number in found(values, int)]
         for tensor in found(values, Tensor):
             if tensor.dtype in (torch.int64, torch.uint64) and tensor.numel():
                 entries = tensor.detach().view(torch.int64)
@@ -67,7 +70,7 @@ class Site:
                 numbers += [*first.tolist(), int(entries.max())]
         # Anything else with an address is of a kind that cannot be copied.
         foreign = any(hasattr(v, "data_ptr") and not found(v, Tensor) for v in values)
-        return foreign or any(map(self.is_address, numbers))
+        return foreign or self.any_address(numbers)
 
 
 class Gpu(Site):
@@ -87,8 +90,9 @@ class Gpu(Site):
     def share(self, size_bytes: int) -> tuple[Tensor, bytes]:
         return shared_memory.create(size_bytes, self.where)
 
-    def is_address(self, value: int) -> bool:
-        return super().is_address(value) and (not self.shares or shared_memory.is_address(value))
+    def any_address(self, numbers: Sequence[int]) -> bool:
+        plausible = (number for number in numbers if 2**32 <= number < 2**48)
+        return any(not self.shares or shared_memory.is_address(number) for number in plausible)
 
 
 def current(interpreted: bool) -> Site:

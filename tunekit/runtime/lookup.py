@@ -70,9 +70,15 @@ def miss(task: Task, index: int | None) -> None:
     if policy == "tune" and index is not None:
         from tunekit.search.tuner import Tuner
 
+        folder = winners.bucket_folder(
+            task.kernel.name, task.device.name, task.kernel.bucket(problem)
+        )
         try:
-            with Machine(f"cuda:{index}", "measure") as machine:
-                Tuner(task, Settings(), machine).run()
+            # The ranks of a job wait for one search, and all take its winner.
+            with winners.locked(folder):
+                if not stored(task):
+                    with Machine(f"cuda:{index}", "measure") as machine:
+                        Tuner(task, Settings(), machine).run()
         except TunekitError as error:
             warnings.warn(f"tunekit could not tune, and uses its model: {error}", stacklevel=2)
 

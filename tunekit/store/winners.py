@@ -115,7 +115,7 @@ def remember(winner: Winner, task: Task) -> None:
     """Store a task's winner, in place of any for the same problem, device and Triton."""
     # The task has the names and options spelled in full, as look-ups spell them.
     winner = replace(winner, kernel=task.kernel.name, problem=task.problem)
-    folder = _folder(winner.kernel, winner.device, task.kernel.bucket(task.problem))
+    folder = bucket_folder(winner.kernel, winner.device, task.kernel.bucket(task.problem))
     write_atomically(folder / f"{_digest(winner.problem, winner.triton)}.json", encode([winner]))
     _notify()
 
@@ -143,14 +143,17 @@ def study_path(address: Address) -> Path:
 
 
 @contextlib.contextmanager
-def locked(address: Address) -> Iterator[None]:
-    """Keep other threads and processes from searching for this winner. It ends with its holder."""
+def locked(path: Path) -> Iterator[None]:
+    """Keep other threads and processes from searching for what belongs at `path`.
+
+    The lock ends with its holder, however that ends.
+    """
     import filelock
 
-    lock = filelock.FileLock(address.path.with_suffix(".lock"))
+    lock = filelock.FileLock(path.with_suffix(".lock"))
     # In a store that cannot be written, everyone searches, and is warned when saving fails.
     with contextlib.suppress(OSError, NotImplementedError):
-        address.path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     try:
         yield
@@ -159,7 +162,7 @@ def locked(address: Address) -> Iterator[None]:
 
 
 def in_bucket(kernel: str, device: str, bucket: Problem) -> list[Winner]:
-    return list(_read_all(_folder(kernel, device, bucket), "*.json"))
+    return list(_read_all(bucket_folder(kernel, device, bucket), "*.json"))
 
 
 def everything() -> list[Winner]:
@@ -208,7 +211,7 @@ def _read_each(paths: Iterable[Path]) -> Iterator[Winner]:
             warnings.warn(f"tunekit skips a stored winner: {error}", stacklevel=2)
 
 
-def _folder(kernel: str, device: str, bucket: Problem) -> Path:
+def bucket_folder(kernel: str, device: str, bucket: Problem) -> Path:
     return home() / "winners" / _digest(bucket, kernel, device)
 
 

@@ -10,11 +10,11 @@ from tunekit.core.kernel import access_bytes
 from tunekit.core.launch import MAX_SCRATCH_BYTES, Operand
 from tunekit.core.problem import Problem
 from tunekit.core.space import Count, Space
-from tunekit.kernels import _rows
+from tunekit.kernels import _row_launches, _row_space
 from tunekit.kernels._caps import cap_knob, cap_matters, cap_settings, no_cap
 from tunekit.model.resources import can_pipeline
 
-KNOBS = {**_rows.TILE_KNOBS, "programs_per_sm": Count(1, 32)}
+KNOBS = {**_row_space.TILE_KNOBS, "programs_per_sm": Count(1, 32)}
 SUMS_WARPS = 8
 # Registers for each element of a tile: its two column sums, its weight, x and dy.
 _REGISTERS_EACH = 5
@@ -23,7 +23,7 @@ _REGISTERS_EACH = 5
 def grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
     """The groups of programs that share out the rows, and the chunks of a row."""
     rows, cols = problem.shape
-    chunks = cdiv(cols, _rows.tile_width(config))
+    chunks = cdiv(cols, _row_launches.tile_width(config))
     groups = max(device.sms * config.count("programs_per_sm") // chunks, 1)
     return min(groups, cdiv(rows, config.count("BLOCK_M"))), chunks
 
@@ -43,10 +43,10 @@ def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
     groups, chunks = grid(problem, config, device)
     if config["EXTRA_N"] and (chunks > 1 or cols < config.count("BLOCK_N")):
         return "with EXTRA_N, a row must fill BLOCK_N and fit in BLOCK_N + EXTRA_N"
-    if chunks > _rows.MAX_PARTS:
-        return f"a row has at most {_rows.MAX_PARTS} chunks; raise BLOCK_N"
-    scratch = sums(groups, cols).size_bytes + (chunks > 1) * _rows.partials(rows, chunks).size_bytes
-    if scratch > MAX_SCRATCH_BYTES:
+    if chunks > _row_space.MAX_PARTS:
+        return f"a row has at most {_row_space.MAX_PARTS} chunks; raise BLOCK_N"
+    partials = _row_launches.partials(rows, chunks).size_bytes if chunks > 1 else 0
+    if sums(groups, cols).size_bytes + partials > MAX_SCRATCH_BYTES:
         return f"it would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
     return None
 
@@ -58,7 +58,7 @@ def space(problem: Problem, device: Device) -> Space:
     staged = can_pipeline(device.arch, access_bytes(problem.item_bytes, cols))
 
     def allowed(config: Config) -> bool:
-        block_m, block_n = config.count("BLOCK_M"), _rows.tile_width(config)
+        block_m, block_n = config.count("BLOCK_M"), _row_launches.tile_width(config)
         threads, resident = config.count("num_warps") * lanes, config.count("programs_per_sm")
         per_thread = block_m * block_n // threads
         # A row that fits is held whole, and every thread has a share of its second piece.
@@ -83,7 +83,7 @@ def space(problem: Problem, device: Device) -> Space:
     knobs = {
         "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 64)),
         "BLOCK_N": [width for width in widths if width],
-        "EXTRA_N": sorted({0, _rows.second_piece(cols)}),
+        "EXTRA_N": sorted({0, _row_space.second_piece(cols)}),
         # Without a pipeline only other programs hide a load, so each one that fits counts.
         "programs_per_sm": (1, 2, 4, 8) if staged else (1, 2, 3, 4, 5, 6, 8, 12, 16),
         "num_warps": powers_of_2(1, 1024 // lanes),
@@ -102,7 +102,7 @@ def default(problem: Problem, device: Device) -> Config:
 def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
     rows, cols = problem.shape
     item = problem.item_bytes
-    block_m, block_n = config.count("BLOCK_M"), _rows.tile_width(config)
+    block_m, block_n = config.count("BLOCK_M"), _row_launches.tile_width(config)
     groups, chunks = grid(problem, config, device)
     elements, steps = block_m * block_n, cdiv(cdiv(rows, block_m), groups)
     step_bytes = min(block_m, rows) * cols * item // chunks

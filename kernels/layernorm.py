@@ -16,7 +16,7 @@ from tunekit.core.device import Device
 from tunekit.core.kernel import access_bytes
 from tunekit.core.launch import Launch, Operand, Varying
 from tunekit.core.problem import ITEM_BYTES, Problem, Work
-from tunekit.kernels import _liger, _rows
+from tunekit.kernels import _liger, _row_cost, _row_launches, _rows
 from tunekit.kernels._overlap import await_inputs
 from tunekit.kernels._row_tiles import (
     load,
@@ -190,7 +190,7 @@ def launches(
     )
     narrowest = config.count("EXTRA_N") or config.count("BLOCK_N")
     threads = config.count("num_warps") * device.arch.lanes
-    return _rows.launches(
+    return _row_launches.launches(
         layernorm,
         config,
         device,
@@ -225,7 +225,7 @@ def work(problem: Problem) -> Work:
 
 
 KERNEL = _rows.kernel(
-    _rows.RowCost(vector_ops=14, shared_vectors=2),
+    _row_cost.RowCost(vector_ops=14, shared_vectors=2),
     name="layernorm",
     operands=operands,
     reference=reference,

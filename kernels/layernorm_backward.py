@@ -21,7 +21,7 @@ from tunekit.core.kernel import Kernel
 from tunekit.core.launch import Launch, Operand, Varying
 from tunekit.core.problem import Problem, Work
 from tunekit.kernels import _layernorm_backward_space as _space
-from tunekit.kernels import _liger, _rows
+from tunekit.kernels import _liger, _row_launches, _rows
 from tunekit.kernels._overlap import await_inputs, overlaps
 from tunekit.kernels._row_tiles import load_pairs, pieces, row_sum, save_pair
 from tunekit.kernels.layernorm import EPS
@@ -191,13 +191,13 @@ def launches(
             weight=weight,
             stats=stats,
             dx=dx,
-            partials=_rows.partials(rows, chunks) if chunks > 1 else None,
+            partials=_row_launches.partials(rows, chunks) if chunks > 1 else None,
             sums=None if name == "summarize" else sums,
             rows=Varying(rows),
             dy_stride=dy.strides[0],
             x_stride=x.strides[0],
             PHASE=name,
-            PARTS=_rows.parts(chunks, config, device),
+            PARTS=_row_launches.parts(chunks, config, device),
             STAGES=config["num_stages"],
             **common,
         )

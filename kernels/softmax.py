@@ -12,7 +12,7 @@ from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.launch import Launch, Operand
 from tunekit.core.problem import Problem, Work
-from tunekit.kernels import _liger, _rows
+from tunekit.kernels import _liger, _row_cost, _row_launches, _rows
 from tunekit.kernels._overlap import await_inputs
 from tunekit.kernels._row_tiles import (
     load,
@@ -132,7 +132,7 @@ def softmax(
 
 
 def launches(problem: Problem, config: Config, device: Device, **operands: Operand) -> list[Launch]:
-    return _rows.launches(softmax, config, device, operands)
+    return _row_launches.launches(softmax, config, device, operands)
 
 
 def operands(problem: Problem) -> list[Operand]:
@@ -148,7 +148,7 @@ def work(problem: Problem) -> Work:
 
 
 KERNEL = _rows.kernel(
-    _rows.RowCost(vector_ops=12),
+    _row_cost.RowCost(vector_ops=12),
     name="softmax",
     operands=operands,
     reference=reference,

@@ -149,7 +149,7 @@ def host():
 def lookup():
     """The time to find one kernel's winner among many of its own. It needs no GPU."""
     from tunekit.core.problem import Problem
-    from tunekit.store import winners
+    from tunekit.store import decorated, winners
 
     def problem(n):
         return Problem((n,), "float32", tunekit.Config(n=n))
@@ -159,11 +159,11 @@ def lookup():
         for n in range(low, high):
             config = tunekit.Config(BLOCK=n)
             winner = winners.Winner(**names, problem=problem(n), config=config, time_us=1.0)
-            winners.remember_decorated(winner)
+            decorated.remember(winner)
         samples = []
         for n in random.Random(0).choices(range(high), k=3000):
             started = time.perf_counter()
-            [_] = winners.at(winners.Address(**names, problem=problem(n)))
+            [_] = decorated.at(decorated.Address(**names, problem=problem(n)))
             samples.append((time.perf_counter() - started) * 1e6)
         print(f"look-up among {high} winners: {statistics.median(samples):.0f} us")
 

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tunekit.decorator import bench, site
+from tunekit.decorator import rig, site
 from tunekit.evaluate import launcher, shared_memory
 from tunekit.model import catalog
 
@@ -81,4 +81,4 @@ def install():
     here = Gpu("h100-sxm", torch.device("cpu"), catalog.find("h100-sxm"))
     site.current = lambda _: here
     launcher.RemoteLauncher.factory = f"{__name__}:Worker"
-    bench.FIRST_HANG_S = 2.0
+    rig.FIRST_HANG_S = 2.0

@@ -1,5 +1,7 @@
 import inspect
 import runpy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tunekit
 from tests.decorator.kernels import accumulate, add, blocks, flawed, run_add, sizes, tuned, vectors
-from tests.support import DEVICE, ROOT, local_device
+from tests.support import DEVICE, ROOT, environment, local_device
 
 pytestmark = pytest.mark.filterwarnings("error:tunekit")
 
@@ -39,6 +41,25 @@ def test_warmup_compiles_and_runs_nothing():
     kernel = tuned(add, flawed())
     assert len(kernel.warmup(*[torch.float32] * 3, 300, grid=(1,))) == 3
     assert (kernel.timed, kernel.cache) == ([], {})
+
+
+def test_decorating_needs_no_gpu_and_no_optuna(tmp_path):
+    script = "import runpy, sys; runpy.run_path(sys.argv[1]); assert 'optuna' not in sys.modules"
+    command = [sys.executable, "-c", script, ROOT / "examples" / "attention.py"]
+    assert subprocess.run(command, env=environment(), cwd=tmp_path).returncode == 0
+
+
+def test_close_configs_are_timed_again_in_turns():
+    def clock(launch, quantiles):
+        launch()
+        timed.append(blocks_seen[-1])
+        # 128 is lucky once, and a little slower from then on.
+        return {32: 2.0, 64: 1.0, 128: 0.99 if timed.count(128) == 1 else 1.01}[timed[-1]]
+
+    timed, blocks_seen = [], []
+    hook = lambda arguments: blocks_seen.append(arguments["BLOCK"])  # noqa: E731
+    assert run_add(tuned(add, flawed(), do_bench=clock, pre_hook=hook))["BLOCK"] == 64
+    assert timed[3:] == [128, 64, 32] * 3
 
 
 def test_one_config_is_not_timed():

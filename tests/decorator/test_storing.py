@@ -19,15 +19,15 @@ from tests.support import DATA, DEVICE, cli, cli_json, environment, local_device
 from tunekit.core.problem import Problem
 from tunekit.decorator import site
 from tunekit.decorator.identity import fingerprint
-from tunekit.store import winners
+from tunekit.store import decorated, winners
 
 pytestmark = pytest.mark.filterwarnings("error:tunekit")
 
 
 def searches(kernel=add, configs=None, n=300, dtype=torch.float32, **terms):
-    decorated = tuned(kernel, configs or flawed(), **terms)
-    run_add(decorated, n, dtype)
-    return bool(decorated.timed)
+    kernel = tuned(kernel, configs or flawed(), **terms)
+    run_add(kernel, n, dtype)
+    return bool(kernel.timed)
 
 
 def test_a_winner_is_stored_with_its_study(store):
@@ -188,15 +188,15 @@ def test_the_sample_of_the_format(tmp_path):
     assert cli("store", "import", DATA / "winners-decorated-v1.json", cwd=tmp_path).returncode == 0
     [listed] = cli_json("store", "list", cwd=tmp_path)
     problem = Problem((300,), "float32,float32,float32", tunekit.Config(n=300))
-    address = winners.Address("add", listed["code"], "interpreter", "3.6.0", problem)
-    assert winners.at(address)[0].config["BLOCK"] == 128
+    address = decorated.Address("add", listed["code"], "interpreter", "3.6.0", problem)
+    assert decorated.at(address)[0].config["BLOCK"] == 128
 
 
 WRITER = """
 import itertools, os, sys
 from tunekit import Config
 from tunekit.core.problem import Problem
-from tunekit.store import winners
+from tunekit.store import decorated, winners
 
 import filelock
 
@@ -205,8 +205,8 @@ for line in sys.stdin:
         print(os.getpid(), flush=True)
         for n in itertools.cycle(range(20)):
             problem = Problem((n,), "float32", Config(n=n))
-            with winners.locked(winners.Address("k", "c", "d", "t", problem).path):
-                winners.remember_decorated(winners.Winner(
+            with winners.locked(decorated.Address("k", "c", "d", "t", problem).path):
+                decorated.remember(winners.Winner(
                     kernel="k", code="c", device="d", triton="t", problem=problem,
                     config=Config(BLOCK=n), time_us=1.0,
                 ))

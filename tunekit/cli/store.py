@@ -16,7 +16,7 @@ from tunekit.core.errors import InputError, TunekitError
 from tunekit.core.kernel import Task
 from tunekit.evaluate.machine import Machine
 from tunekit.model import catalog
-from tunekit.store import files, winners
+from tunekit.store import decorated, files, winners
 from tunekit.store.winners import Winner
 
 app = typer.Typer(
@@ -79,7 +79,7 @@ def import_(
         if task:
             winners.remember(winner, task)
         else:
-            winners.remember_decorated(winner)
+            decorated.remember(winner)
     console.note(f"Imported {len(checked)} winners into {winners.home()}")
 
 

@@ -1,5 +1,5 @@
 """`tunekit.autotune`: tuning anyone's Triton kernel on its first call."""
 
-from tunekit.decorator.autotuner import autotune
+from tunekit.decorator.decorate import autotune
 
 __all__ = ["autotune"]

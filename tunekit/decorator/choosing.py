@@ -23,9 +23,9 @@ from tunekit.decorator.identity import compiled_in, fingerprint, python_function
 from tunekit.decorator.searching import search
 from tunekit.decorator.terms import Invocation, Terms
 from tunekit.runtime.switches import on_miss
-from tunekit.store import winners
+from tunekit.store import decorated, winners
+from tunekit.store.decorated import Address
 from tunekit.store.study import Study
-from tunekit.store.winners import Address
 
 
 class Choice(NamedTuple):
@@ -82,7 +82,7 @@ class Chooser:
         """What needs no search."""
         if len(self._configs) == 1:
             return Choice(*self._configs.values())
-        stored = self._usable(winners.at(self._address))
+        stored = self._usable(decorated.at(self._address))
         return Choice(stored[0]) if stored else None
 
     def choose(self, obstacle: str | None) -> Choice:
@@ -92,7 +92,7 @@ class Chooser:
         address, policy = self._address, on_miss("tune")
         if policy == "error" and not any(
             self._key_values.items() <= winner.problem.options.items()
-            for winner in winners.beside(address)
+            for winner in decorated.beside(address)
         ):
             raise TunekitError(
                 f"TUNEKIT_ON_MISS=error, and {address.device} has no winner for {address.kernel} "
@@ -118,8 +118,8 @@ class Chooser:
         )
         try:
             if study.best and telling:
-                winners.remember_decorated(replace(winners.Winner.of(study), code=address.code))
-            study.save(winners.study_path(address))
+                decorated.remember(replace(winners.Winner.of(study), code=address.code))
+            study.save(decorated.study_path(address))
         except InputError as error:
             warnings.warn(f"tunekit cannot store {address.kernel}'s winner: {error}", stacklevel=2)
         if study.best is None:
@@ -142,7 +142,7 @@ class Chooser:
 
     def _guess(self, why: str, final: bool) -> Choice:
         mine = self._address.problem.options
-        stored = sorted(winners.beside(self._address), key=lambda w: _distance(w.problem, mine))
+        stored = sorted(decorated.beside(self._address), key=lambda w: _distance(w.problem, mine))
         nearest = self._usable(stored)
         failure, call = None, self._call
         # A hook changes what is compiled only through a descriptor.

@@ -16,7 +16,7 @@ from tunekit.core.problem import Problem
 from tunekit.core.settings import Settings
 from tunekit.core.space import Space
 from tunekit.core.trial import Trial, tally
-from tunekit.decorator.bench import Bench
+from tunekit.decorator.rig import Rig
 from tunekit.decorator.site import Site
 from tunekit.decorator.terms import Invocation, Terms
 from tunekit.decorator.trials import Trials
@@ -54,8 +54,8 @@ def search(
         if printing():
             print(f"Autotuning kernel {name} with config {trial.config}: {_outcome(trial)}")
 
-    with torch.no_grad(), without_modes(), contextlib.closing(Bench(call, terms, site)) as bench:
-        evaluator = Trials(configs, bench, terms, site)
+    with torch.no_grad(), without_modes(), contextlib.closing(Rig(call, terms, site)) as rig:
+        evaluator = Trials(configs, rig, terms, site)
         # Only now, so that Optuna loads while the other processes start.
         from tunekit.search.loop import Search
         from tunekit.search.tuner import versions
@@ -85,8 +85,8 @@ def search(
 
     # The copies may be most of the memory. Exceptions, which some of Optuna's imports keep for
     # ever, hold on to this frame; and those of configs hold the copies in cycles.
-    alive = bench.alive
-    del bench, evaluator
+    alive = rig.alive
+    del rig, evaluator
     if alive() is not None:
         gc.collect()
     return result

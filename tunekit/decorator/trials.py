@@ -13,9 +13,9 @@ from tunekit.core.binary import Binary
 from tunekit.core.config import Config
 from tunekit.core.errors import TunekitError
 from tunekit.core.trial import Resources, Status, Trial
-from tunekit.decorator.bench import Bench
 from tunekit.decorator.crew import CREW
 from tunekit.decorator.judges import Judge, Majority, Reference
+from tunekit.decorator.rig import Rig
 from tunekit.decorator.site import Site
 from tunekit.decorator.terms import Terms
 from tunekit.evaluate.base import Final
@@ -38,17 +38,17 @@ class Trials:
     source: Literal["measured", "modeled"] = "measured"
 
     def __init__(
-        self, configs: Mapping[Config, triton.Config], bench: Bench, terms: Terms, site: Site
+        self, configs: Mapping[Config, triton.Config], rig: Rig, terms: Terms, site: Site
     ) -> None:
-        self._configs, self._bench, self._terms, self._site = configs, bench, terms, site
-        self._pool = CREW.pool() if site.device and bench.call.stack.jit else None
+        self._configs, self._rig, self._terms, self._site = configs, rig, terms, site
+        self._pool = CREW.pool() if site.device and rig.call.stack.jit else None
         self.width = self._pool.size if self._pool else 1
-        parts = bench.buffers, terms.check, site.keep
+        parts = rig.buffers, terms.check, site.keep
         self.judge = Judge(*parts)
         if terms.check:
             self.judge = Reference(terms.reference, *parts) if terms.reference else Majority(*parts)
         # Whether a wrong config could have shown itself. On zeros, or on nothing, all are right.
-        self.telling = not terms.check or bench.has_pointers
+        self.telling = not terms.check or rig.has_pointers
         # The first that a config raised in this process.
         self.exception: Exception | None = None
         self._compiling: dict[Config, tuple[str, Future[Any]]] = {}
@@ -56,21 +56,19 @@ class Trials:
         self._done: dict[Config, Trial] = {}
         self._best_us = math.inf
         # The interpreter is slow, and its own times mean little, so there each config runs once.
-        self._once = bench.call.stack.interpreted and not terms.do_bench
+        self._once = rig.call.stack.interpreted and not terms.do_bench
 
     def submit(self, config: Config) -> None:
         name, future = "", Future[Any]()
         try:
             if self._pool and self._site.device:
-                call, chosen = self._bench.call, self._configs[config]
+                call, chosen = self._rig.call, self._configs[config]
                 if chosen.pre_hook:
-                    self._bench.buffers.distrust()
+                    self._rig.buffers.distrust()
                 # The hook comes first, since it may set a descriptor's block.
                 seen = call.stack.specialize(self._site.index, call.args, call.hooked(chosen))
-                name, future = (
-                    seen.key,
-                    self._pool.resume(seen.key, seen.lower, self._site.device.arch),
-                )
+                name = seen.key
+                future = self._pool.resume(name, seen.lower, self._site.device.arch)
             else:
                 future.set_result(None)
         except Exception as error:
@@ -79,9 +77,8 @@ class Trials:
         self._compiling[config] = name, future
 
     def collect(self, wait_s: float | None) -> Trial | None:
-        done = wait(
-            [future for _, future in self._compiling.values()], wait_s, FIRST_COMPLETED
-        ).done
+        futures = [future for _, future in self._compiling.values()]
+        done = wait(futures, wait_s, FIRST_COMPLETED).done
         config = next((c for c, (_, future) in self._compiling.items() if future in done), None)
         if config is None:
             return None
@@ -149,10 +146,10 @@ class Trials:
         return _timed(Trial(config, "ok", time_us=1, resources=figures), samples)
 
     def _screen(self, config: Config) -> list[float]:
-        if not self._bench.buffers.outputs:
+        if not self._rig.buffers.outputs:
             binary = self._binaries.get(config)
-            self._guarded(config, lambda: self._bench.probe(self._configs[config], binary))
-        self.judge.prepare(self._bench.fresh)
+            self._guarded(config, lambda: self._rig.probe(self._configs[config], binary))
+        self.judge.prepare(self._rig.fresh)
         first_us = self._check(config)
         samples = [first_us if self._once else self._time_us(config)]
         while not (self._once or self._terms.do_bench) and len(samples) < _SCREEN_LAUNCHES:
@@ -164,15 +161,15 @@ class Trials:
 
     def _check(self, config: Config) -> float:
         def look() -> None:
-            self._bench.buffers.scan()
-            self.telling = self.telling or self._bench.buffers.any_result()
+            self._rig.buffers.scan()
+            self.telling = self.telling or self._rig.buffers.any_result()
             complaints.append(self.judge.observe(config))
 
         complaints: list[str | None] = []
         # Nobody looked at what the timed launches wrote.
-        if not self._bench.buffers.slow:
-            self._bench.buffers.distrust()
-        self._bench.buffers.reset()
+        if not self._rig.buffers.slow:
+            self._rig.buffers.distrust()
+        self._rig.buffers.reset()
         time_us: float = self._guarded(config, lambda: self._launch(config, look))
         if complaints[0]:
             raise LaunchFailed("wrong", complaints[0])
@@ -182,12 +179,12 @@ class Trials:
         def once() -> float:
             # A `do_bench` times all of this, so it gets no more than Triton would give it.
             if do_bench is None or self._terms.restores:
-                self._bench.buffers.reset()
+                self._rig.buffers.reset()
             return self._launch(config)
 
         if (do_bench := self._terms.do_bench) is None:
             return float(self._guarded(config, once))
-        self._bench.buffers.reset()
+        self._rig.buffers.reset()
         result = self._guarded(config, lambda: do_bench(once, quantiles=(0.5, 0.2, 0.8)))
         time_ms = float(result[0] if isinstance(result, Sequence) else result)
         if not 0 <= time_ms < math.inf:
@@ -195,14 +192,14 @@ class Trials:
         return time_ms * 1000
 
     def _launch(self, config: Config, then: Callable[[], object] = lambda: None) -> float:
-        return self._bench.launch(self._configs[config], self._binaries.get(config), then)
+        return self._rig.launch(self._configs[config], self._binaries.get(config), then)
 
     def _guarded(self, config: Config, action: Callable[[], Any]) -> Any:
         """Whatever goes wrong costs this config alone, unless it took our own context with it."""
         try:
             return action()
         except Exception as error:
-            self._bench.buffers.distrust()
+            self._rig.buffers.distrust()
             try:
                 self._site.synchronize()
             except RuntimeError:

@@ -17,7 +17,8 @@ from tunekit.core.errors import TunekitError
 from tunekit.core.trial import Status
 from tunekit.evaluate import shared_memory
 from tunekit.evaluate.arguments import replaced
-from tunekit.evaluate.child import Child, ChildDied, ChildError, ChildHung
+from tunekit.evaluate.child import Child, ChildError
+from tunekit.evaluate.remote import diagnose
 
 _SETUP_LIMIT_S = 600.0
 _FLUSH_BYTES = 2**28
@@ -130,7 +131,7 @@ class RemoteLauncher:
                 self._loaded.add(name)
             return float(self._child.call("launch", name, grid, arguments, limit_s=limit_s))
         except ChildError as error:
-            raise LaunchFailed(self._diagnose(error, limit_s), str(error)) from None
+            raise LaunchFailed(diagnose(self._child, error, limit_s), str(error)) from None
         except BaseException:
             # Ctrl-C leaves an answer under way, and perhaps a kernel that never ends.
             self._child.kill()
@@ -160,14 +161,3 @@ class RemoteLauncher:
                 self._child.kill()
                 raise NoWorker(str(error)) if isinstance(error, ChildError) else error from None
             self._attached = shared
-
-    def _diagnose(self, error: ChildError, limit_s: float) -> Status:
-        if isinstance(error, ChildDied):
-            return "timeout" if isinstance(error, ChildHung) else "crashed"
-        try:
-            self._child.call("synchronize", limit_s=limit_s)
-        except ChildError:
-            # A fault leaves the CUDA context unusable, and only a new process gets a new one.
-            self._child.kill()
-            return "crashed"
-        return "launch_error"

@@ -96,12 +96,17 @@ class RemoteGpu:
             raise TunekitError(f"the GPU worker could not be set up: {error}") from None
 
     def _failure(self, error: ChildError) -> Outcome:
-        if isinstance(error, ChildDied):
-            return Outcome("timeout" if isinstance(error, ChildHung) else "crashed", str(error))
-        try:
-            self._child.call("synchronize", limit_s=self._limit_s)
-        except ChildError:
-            # A fault leaves the CUDA context unusable, and only a new process gets a new one.
-            self._child.kill()
-            return Outcome("crashed", str(error))
-        return Outcome("launch_error", str(error))
+        return Outcome(diagnose(self._child, error, self._limit_s), str(error))
+
+
+def diagnose(worker: Child, error: ChildError, limit_s: float) -> Status:
+    """What a GPU worker's failed call means. A worker that cannot go on is killed."""
+    if isinstance(error, ChildDied):
+        return "timeout" if isinstance(error, ChildHung) else "crashed"
+    try:
+        worker.call("synchronize", limit_s=limit_s)
+    except ChildError:
+        # A fault leaves the CUDA context unusable, and only a new process gets a new one.
+        worker.kill()
+        return "crashed"
+    return "launch_error"

@@ -11,7 +11,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Final, Literal, NamedTuple
+from typing import Final, Literal
 
 import msgspec
 import platformdirs
@@ -66,22 +66,6 @@ class Winner(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
-class Address(NamedTuple):
-    """All that a decorated kernel's winner depends on. The problem is the key and the dtypes."""
-
-    kernel: str
-    code: str
-    device: str
-    triton: str
-    problem: Problem
-
-    @property
-    def path(self) -> Path:
-        """Keys that differ only in their values share a folder."""
-        folder = _digest(Problem((), self.problem.dtype), *self[:4])
-        return home() / "winners" / folder / f"{_digest(self.problem)}.json"
-
-
 class Bundle(Struct, frozen=True):
     """The format of the store's files, of exports and of the shipped winners."""
 
@@ -116,30 +100,8 @@ def remember(winner: Winner, task: Task) -> None:
     # The task has the names and options spelled in full, as look-ups spell them.
     winner = replace(winner, kernel=task.kernel.name, problem=task.problem)
     folder = bucket_folder(winner.kernel, winner.device, task.kernel.bucket(task.problem))
-    write_atomically(folder / f"{_digest(winner.problem, winner.triton)}.json", encode([winner]))
+    write_atomically(folder / f"{digest(winner.problem, winner.triton)}.json", encode([winner]))
     _notify()
-
-
-def remember_decorated(winner: Winner) -> None:
-    assert winner.code is not None
-    address = Address(winner.kernel, winner.code, winner.device, winner.triton, winner.problem)
-    write_atomically(address.path, encode([winner]))
-
-
-def at(address: Address) -> list[Winner]:
-    """Its winner, if it has one. One file is read, however many there are."""
-    path = address.path
-    return list(_read_each([path] if os.path.lexists(path) else []))
-
-
-def beside(address: Address) -> list[Winner]:
-    """The winners of the same code and dtypes, at any key."""
-    return list(_read_all(address.path.parent, "*.json"))
-
-
-def study_path(address: Address) -> Path:
-    path = address.path
-    return home() / "studies" / f"{address.kernel[:80]}-{path.parent.name[:8]}-{path.name}"
 
 
 @contextlib.contextmanager
@@ -162,11 +124,11 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def in_bucket(kernel: str, device: str, bucket: Problem) -> list[Winner]:
-    return list(_read_all(bucket_folder(kernel, device, bucket), "*.json"))
+    return list(read_all(bucket_folder(kernel, device, bucket), "*.json"))
 
 
 def everything() -> list[Winner]:
-    found = _read_all(home() / "winners", "*/*.json")
+    found = read_all(home() / "winners", "*/*.json")
     return sorted(found, key=lambda w: (w.device, w.kernel, w.problem.dtype, w.problem.shape))
 
 
@@ -193,17 +155,17 @@ def shipped_path(device: str) -> Path:
     return Path(__file__).with_name(f"shipped-{device}.json")
 
 
-def _read_all(folder: Path, pattern: str) -> Iterator[Winner]:
+def read_all(folder: Path, pattern: str) -> Iterator[Winner]:
     """A damaged store costs its damaged winners, and never a call."""
     try:
         paths = sorted(folder.glob(pattern))
     except OSError as error:
         warnings.warn(f"tunekit cannot read its store: {error}", stacklevel=2)
         return
-    yield from _read_each(paths)
+    yield from read_each(paths)
 
 
-def _read_each(paths: Iterable[Path]) -> Iterator[Winner]:
+def read_each(paths: Iterable[Path]) -> Iterator[Winner]:
     for path in paths:
         try:
             yield from read(path)
@@ -212,10 +174,10 @@ def _read_each(paths: Iterable[Path]) -> Iterator[Winner]:
 
 
 def bucket_folder(kernel: str, device: str, bucket: Problem) -> Path:
-    return home() / "winners" / _digest(bucket, kernel, device)
+    return home() / "winners" / digest(bucket, kernel, device)
 
 
-def _digest(problem: Problem, *words: str) -> str:
+def digest(problem: Problem, *words: str) -> str:
     key = [words, problem.shape, problem.dtype, sorted(problem.options.items())]
     return hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:24]
 

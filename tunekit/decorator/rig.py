@@ -30,7 +30,7 @@ _HANG_FLOOR_S = 3.0
 _HANG_FACTOR = 100
 
 
-class Bench:
+class Rig:
     """Close it, or buffers that were tuned in place are left as the last trial left them."""
 
     def __init__(self, call: Invocation, terms: Terms, site: Site) -> None:

@@ -1,0 +1,69 @@
+"""What a row kernel's config asks of the hardware."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tunekit.core.arithmetic import cdiv
+from tunekit.core.config import Config
+from tunekit.core.device import Device
+from tunekit.core.footprint import Footprint
+from tunekit.core.kernel import access_bytes
+from tunekit.core.problem import Problem
+from tunekit.kernels._caps import cap_settings
+from tunekit.kernels._row_launches import tile_width
+
+
+@dataclass(frozen=True)
+class RowCost:
+    """What a row kernel spends on each element."""
+
+    vector_ops: int
+    inputs: int = 1
+    reductions: int = 2
+    # Vectors as long as a row, such as weights, that every program reads.
+    shared_vectors: int = 0
+
+    def footprint(self, problem: Problem, config: Config, device: Device) -> Footprint:
+        rows, cols = problem.shape
+        item = problem.item_bytes
+        block_m, block_n = config.count("BLOCK_M"), tile_width(config)
+        elements = block_m * block_n
+        chunks = cdiv(cols, block_n)
+        passes = 1 if config["SPLIT"] else chunks
+        tile_bytes = min(block_m, rows) * cols * item * passes // chunks
+        programs = cdiv(rows, block_m) * chunks // passes
+        natural = access_bytes(item, cols)
+        realigned = config["REALIGN"] and rows * cols * item % 16 == 0
+        width = 16 if realigned else natural
+        # Realigned weights stay narrow, and so stay out of the pipeline.
+        staged_vectors = self.shared_vectors * (natural == width)
+        ops = self.vector_ops + 4 * (passes > 1) + 4 * bool(realigned)
+        main = Footprint(
+            num_warps=config.count("num_warps"),
+            programs=programs,
+            tiles=programs,
+            steps=2 * passes if passes > 1 else 1,
+            stages=config.count("num_stages") if passes > 1 else 1,
+            tile_elements=elements,
+            dram_bytes=((self.inputs + 1) * rows + self.shared_vectors) * cols * item,
+            step_load_bytes=self.inputs * tile_bytes // passes,
+            tile_store_bytes=tile_bytes,
+            load_width_bytes=width,
+            store_width_bytes=width,
+            tile_reread_bytes=self.inputs * tile_bytes if passes > 1 else 0,
+            tile_vector_ops=elements * passes * ops,
+            tile_reductions=self.reductions * min(passes, 2),
+            step_buffer_bytes=(self.inputs * block_m + staged_vectors) * block_n * item,
+            # The compiler may keep 16-bit inputs packed, but tends to widen them once.
+            # A split row's chunk streams through, and need not be held at all.
+            live_bytes=0 if config["SPLIT"] else elements * item,
+            working_bytes=elements * (2 + 2 * self.inputs)
+            + self.shared_vectors * block_n * item // 2,
+            **cap_settings(config),
+        )
+        if not config["SPLIT"]:
+            return main
+        input_bytes = self.inputs * rows * cols * item
+        again = input_bytes if 2 * input_bytes > device.l2_bytes else 0
+        return replace(main, minor=(replace(main, dram_bytes=again, tile_store_bytes=8),))

@@ -1,0 +1,99 @@
+"""The row kernels' knobs, and the configs worth searching."""
+
+from tunekit.core.arithmetic import cdiv, next_power_of_2, powers_of_2
+from tunekit.core.config import Config
+from tunekit.core.device import Device
+from tunekit.core.kernel import access_bytes
+from tunekit.core.launch import MAX_SCRATCH_BYTES
+from tunekit.core.problem import Problem
+from tunekit.core.space import Count, Domain, OneOf, Space
+from tunekit.kernels._caps import cap_knob, cap_matters, no_cap
+from tunekit.kernels._row_launches import partials, tile_width
+from tunekit.model.resources import can_pipeline
+
+TILE_KNOBS: dict[str, Domain] = {
+    "BLOCK_M": Count(1, 2**24, power_of_2=True),
+    "BLOCK_N": Count(1, 2**24, power_of_2=True),
+    "EXTRA_N": OneOf((0, *powers_of_2(1, 2**16))),
+}
+
+# 65536 16-bit values take half of an SM's registers, so no wider row is worth holding.
+_WIDEST_PASS = 65536
+# Every program of a split row reads all of the row's summaries.
+MAX_PARTS = 1024
+
+
+def second_piece(cols: int) -> int:
+    """The EXTRA_N that holds a row in two pieces, where one would be over a quarter padding."""
+    whole_row = next_power_of_2(cols)
+    extra = max(next_power_of_2(cols - whole_row // 2), whole_row // 8)
+    return extra if whole_row >= 128 and extra < whole_row // 2 else 0
+
+
+def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
+    rows, cols = problem.shape
+    chunks = cdiv(cols, config.count("BLOCK_N"))
+    block_n, extra = config.count("BLOCK_N"), config.count("EXTRA_N")
+    lead = 7 if config["REALIGN"] else 0
+    if extra and (config["SPLIT"] or not block_n <= cols <= block_n + extra - lead):
+        return "with EXTRA_N, a row must fill BLOCK_N and fit in BLOCK_N + EXTRA_N, without SPLIT"
+    if config["SPLIT"] and config["REALIGN"]:
+        return "SPLIT and REALIGN do not go together"
+    if config["SPLIT"] and chunks > MAX_PARTS:
+        return f"SPLIT takes at most {MAX_PARTS} chunks a row; raise BLOCK_N"
+    if config["SPLIT"] and partials(rows, chunks).size_bytes > MAX_SCRATCH_BYTES:
+        return f"SPLIT would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
+    return None
+
+
+def space(problem: Problem, device: Device) -> Space:
+    rows, cols = problem.shape
+    whole_row = next_power_of_2(cols)
+    lanes = device.arch.lanes
+    width = access_bytes(problem.item_bytes, cols)
+    vector = 16 // problem.item_bytes
+
+    def allowed(config: Config) -> bool:
+        block_m, block_n = config.count("BLOCK_M"), tile_width(config)
+        threads = config.count("num_warps") * lanes
+        per_thread = block_m * block_n // threads
+        one_stage = config["num_stages"] == 1
+        if config["SPLIT"]:
+            fits = one_stage and block_m == 1 and block_n < cols and 8 <= per_thread <= 32
+        elif block_n >= cols:
+            # One pass has no loop to pipeline, and wide rows fill a program one at a time.
+            fits = one_stage and (block_m == 1 or block_m * block_n <= 16384) and per_thread <= 512
+            fits = fits and (block_n >= cols + vector - 1 or not config["REALIGN"])
+            # Every thread must have a share of the second piece.
+            fits = fits and not 0 < block_m * config.count("EXTRA_N") < threads
+        else:
+            staged = can_pipeline(device.arch, 16 if config["REALIGN"] else width)
+            fits = block_m == 1 and 8 <= per_thread <= 64 and (one_stage or staged)
+            fits = fits and block_n in chunks
+        fits = fits and unsupported(problem, config, device) is None
+        # Under four elements a thread, loads get narrow and warps idle.
+        busy = per_thread >= 4 or (threads == lanes and block_m >= min(rows, 256))
+        return fits and busy and cap_matters(config, per_thread, device)
+
+    # A loop's chunks start at 1024 columns: smaller ones spend their time in reductions.
+    chunks = powers_of_2(1024, min(whole_row // 2, 16384))
+    extra = second_piece(cols) * (whole_row <= _WIDEST_PASS)
+    widths = {*chunks, *[whole_row] * (whole_row <= _WIDEST_PASS), *[whole_row // 2] * bool(extra)}
+    knobs = {
+        "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 256)),
+        "BLOCK_N": sorted(widths),
+        "EXTRA_N": sorted({0, extra}),
+        # Splitting costs a second launch and a second read, so it is for rows too few for the SMs.
+        "SPLIT": (False, True) if rows < 2 * device.sms and cols >= 8192 else (False,),
+        "REALIGN": (False, True) if width < 16 and rows % vector == 0 else (False,),
+        "num_warps": powers_of_2(1, 1024 // lanes),
+        "num_stages": (1, 2, 3, 4),
+    }
+    return Space.product({**knobs, **cap_knob(device)}, allowed)
+
+
+def default(problem: Problem, device: Device) -> Config:
+    """A row to a program, at Triton's default of four warps."""
+    block_n = min(next_power_of_2(problem.shape[1]), 8192)
+    tile = Config(BLOCK_M=1, BLOCK_N=block_n, EXTRA_N=0, SPLIT=False, REALIGN=False)
+    return tile.replace(num_warps=4, num_stages=1, **no_cap(device))

@@ -24,6 +24,7 @@ from tests.support import (
     local_device,
     sample,
 )
+from tunekit.core.binary import specialize
 from tunekit.core.kernel import Task
 from tunekit.core.settings import Settings
 from tunekit.custom.loading import resolve
@@ -285,3 +286,21 @@ def test_a_kernel_that_cannot_be_loaded(tmp_path, monkeypatch, name, text, words
     (tmp_path / "k.py").write_text(text)
     with pytest.raises(tunekit.InputError, match=words):
         tunekit.tune(name, **MODEL)
+
+
+@pytest.mark.parametrize(
+    ("cols", "options", "told"),
+    [
+        (1024, {}, ("i32", 16)),
+        (1000, {}, ("i32", 1)),
+        (1, {}, ("constexpr", 1)),
+        (1024, {"do_not_specialize": ["cols"]}, ("i32", 1)),
+        (1, {"do_not_specialize": [4]}, ("i32", 1)),
+        (1024, {"do_not_specialize_on_alignment": ["cols"]}, ("i32", 1)),
+    ],
+)
+def test_integers_are_specialized_as_in_a_plain_launch(cols, options, told):
+    task = task_of(changed(function=triton.jit(RMSNORM.function.fn, **options)), (64, cols))
+    [step] = task.launches(task.default())
+    found = {p.name: (p.type, p.divisor) for p in specialize(step).parameters}
+    assert (found["cols"], found["rows"]) == (told, ("i32", 16))

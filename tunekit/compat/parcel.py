@@ -23,6 +23,19 @@ def is_jit(value: object) -> bool:
     return isinstance(value, triton.JITFunction) or type(value).__name__ == "InterpretedFunction"
 
 
+def unspecialized(function: Any) -> tuple[set[str], set[str]]:
+    """The parameters that a jit function is not specialized on: at all, and by alignment."""
+    # An interpreted function only keeps the decorator's arguments.
+    given = getattr(function, "kwargs", None) or vars(function)
+    names = list(inspect.signature(function.fn).parameters)
+
+    def listed(option: str) -> set[str]:
+        chosen = given.get(option) or ()
+        return {name for index, name in enumerate(names) if index in chosen or name in chosen}
+
+    return listed("do_not_specialize"), listed("do_not_specialize_on_alignment")
+
+
 def pack(value: object) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream).dump(value)

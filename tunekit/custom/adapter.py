@@ -10,12 +10,12 @@ from tunekit.core.config import Config, Value
 from tunekit.core.device import Device
 from tunekit.core.errors import InputError
 from tunekit.core.footprint import Footprint
-from tunekit.core.launch import COMPILER_KNOBS, Launch, Operand
+from tunekit.core.launch import COMPILER_KNOBS, Launch, Operand, Varying
 from tunekit.core.problem import Problem, Work
 from tunekit.core.space import Count, Domain, OneOf, Space
 from tunekit.custom import footprint, meta
 from tunekit.custom.calling import blamed_on
-from tunekit.custom.definition import Kernel
+from tunekit.custom.definition import Kernel, Meta
 from tunekit.custom.reference import Reference
 
 
@@ -25,10 +25,11 @@ def adapt(kernel: Kernel) -> core.Kernel:
 
 class _Adapter:
     def __init__(self, kernel: Kernel) -> None:
-        from tunekit.compat.parcel import pack
+        from tunekit.compat.parcel import pack, unspecialized
 
         self._kernel = kernel
         self._parameters = inspect.signature(kernel.function.fn).parameters
+        self._unspecialized, self._unaligned = unspecialized(kernel.function)
         self._spaces: dict[tuple[Problem, Device], Space] = {}
         name = kernel.function.fn.__name__
         with blamed_on(f"{name} cannot be sent to the compilers"):
@@ -64,12 +65,20 @@ class _Adapter:
     ) -> list[Launch]:
         known = meta.meta_of(self._kernel, problem, config)
         arguments = {
-            name: operands[name] if name in operands else meta.argument(parameter, known)
+            name: operands[name] if name in operands else self._argument(parameter, known)
             for name, parameter in self._parameters.items()
         }
         options = Config({k: config[k] for k in COMPILER_KNOBS if config.get(k) is not None})
         grid = meta.grid(self._kernel, known)
         return [Launch(self._kernel.function, grid, arguments, options, parcel=self._parcel)]
+
+    def _argument(self, parameter: inspect.Parameter, known: Meta) -> object:
+        """The winner is launched by Triton, so it must be timed as Triton would specialize it."""
+        value, name = meta.argument(parameter, known), parameter.name
+        if type(value) is not int or "constexpr" in str(parameter.annotation):
+            return value
+        special = value == 1 or (value % 16 == 0 and name not in self._unaligned)
+        return value if special and name not in self._unspecialized else Varying(value)
 
     def _space(self, problem: Problem, device: Device) -> Space:
         def allowed(config: Config) -> bool:

@@ -197,6 +197,20 @@ def test_a_stored_search_follows_the_code_and_not_its_place(tmp_path):
     assert len({code(text.replace(old, new)) for old, new in edits}) == len(edits)
 
 
+def test_constexpr_functions_reach_the_compilers(tmp_path, pool):
+    helper = """
+from triton import next_power_of_2
+@triton.constexpr_function
+def width(block):
+    return next_power_of_2(block)
+"""
+    text = SCRIPT.partition("print(")[0].replace("arange(0, BLOCK)", "arange(0, width(BLOCK))")
+    (tmp_path / "k.py").write_text(text + helper + "KERNEL = make(tl.constexpr(3.0))")
+    task = task_of(f"{tmp_path}/k.py:KERNEL")
+    build = pool.submit(task, task.default().replace(BLOCK=100)).result()
+    assert (build.status, build.reason) == ("ok", None)
+
+
 @triton.jit
 def product(a, b, c, n, BLOCK: tl.constexpr):
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]

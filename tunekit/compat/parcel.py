@@ -49,14 +49,15 @@ def unpack(parcel: bytes) -> Any:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if not is_jit(value):
+        constexpr = type(value).__name__ == "ConstexprFunction"
+        if not (constexpr or is_jit(value)):
             return super().reducer_override(value)
         function = value.fn
-        if (function.__module__ or "").startswith("triton."):
+        if (function.__module__ or "").partition(".")[0] == "triton":
             return _from_triton, (function.__module__, function.__name__)
         lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
         noinline = getattr(value, "noinline", None)
-        return _jit, (function, lines, _declared(function), noinline)
+        return _jit, (function, lines, _declared(function), noinline, constexpr)
 
 
 def _declared(function: FunctionType) -> dict[str, Any]:
@@ -74,10 +75,16 @@ def _from_triton(module: str, name: str) -> Any:
 
 
 def _jit(
-    function: FunctionType, lines: list[str], declared: dict[str, Any], noinline: bool | None
+    function: FunctionType,
+    lines: list[str],
+    declared: dict[str, Any],
+    noinline: bool | None,
+    constexpr: bool,
 ) -> Any:
     # Triton compiles from the source text. With no time stamp, the file is not read again.
     name = function.__code__.co_filename
     linecache.cache[name] = sum(map(len, lines)), None, lines, name
     function.__globals__.update(declared)
+    if constexpr:
+        return triton.constexpr_function(function)
     return triton.jit(function, noinline=noinline)

@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import hashlib
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from numbers import Number
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -45,10 +47,10 @@ def _digest(value: object) -> str:
 
 def _words(value: Any, seen: dict[int, object]) -> Iterator[str]:
     """A value spelled out, with all the code and constants that it reaches, but no path."""
-    if isinstance(value, Value | range):
+    if isinstance(value, Value | Number | bytes | range) or _is_torch_dtype(value):
         yield repr(value)
     elif isinstance(value, set | frozenset):
-        yield from sorted(repr(item) for item in value if isinstance(item, Value))
+        yield from sorted(" ".join(_words(item, dict(seen))) for item in value)
     # Which equal tuples are one object depends on whether the code came from a .pyc file.
     elif isinstance(value, tuple | CodeType) or id(value) not in seen:
         # Held, so that its id is not used again.
@@ -62,8 +64,14 @@ def _words(value: Any, seen: dict[int, object]) -> Iterator[str]:
 
 def _parts(value: Any) -> list[Any]:
     match value:
-        case ModuleType() | type():
+        case ModuleType():
             return []
+        case type():
+            return [] if _from_library(value.__module__) else [value.__bases__, _members(value)]
+        case staticmethod() | classmethod():
+            return [value.__func__]
+        case property():
+            return [value.fget]
         case tuple() | list():
             return list(value)
         case Mapping():
@@ -79,10 +87,22 @@ def _parts(value: Any) -> list[Any]:
         case msgspec.Struct():
             return list(msgspec.structs.astuple(value))
     if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+        return [type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))]
+    if not _from_library(type(value).__module__):
+        return [type(value), _members(value)]
     # A jit function, a cached one, a constexpr and a dtype.
     inner = (name for name in ("fn", "__wrapped__", "value", "name") if hasattr(value, name))
     return [getattr(value, name)] if (name := next(inner, None)) else []
+
+
+def _members(value: object) -> dict[str, Any]:
+    # Python's own attributes hold the file's name and line numbers.
+    members = getattr(value, "__dict__", {}).items()
+    return {k: v for k, v in members if not k.endswith("__") or isinstance(v, FunctionType)}
+
+
+def _is_torch_dtype(value: object) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("torch", "dtype")
 
 
 def _reach(function: FunctionType) -> list[Any]:
@@ -92,11 +112,13 @@ def _reach(function: FunctionType) -> list[Any]:
         with contextlib.suppress(ValueError):  # Not assigned yet.
             reached.append(cell.cell_contents)
     # The list grows as it is read, which follows `package.module.helper`.
-    modules = set()
+    opened = set()
     for item in reached:
-        if isinstance(item, ModuleType) and not _from_library(item.__name__):
-            reached += [vars(item)[n] for n in names if n in vars(item) and item not in modules]
-            modules.add(item)
+        own = isinstance(item, ModuleType) and not _from_library(item.__name__)
+        # Only the names in use, since a script's arguments also hold its number of trials.
+        if (own or isinstance(item, Namespace | SimpleNamespace)) and id(item) not in opened:
+            reached += [vars(item)[n] for n in names if n in vars(item)]
+            opened.add(id(item))
     defaults = function.__defaults__, function.__kwdefaults__
     return [function.__code__, defaults, function.__annotations__, reached]
 

@@ -7,6 +7,7 @@ import traceback
 
 import optuna
 import pytest
+import sqlalchemy
 from msgspec.structs import replace
 from optuna.storages.journal import JournalFileBackend
 
@@ -101,6 +102,32 @@ def test_several_shapes_and_a_finished_search(tmp_path):
     assert second.stderr.count("Resuming after 2 trials") == 2
     for shape in ("64x64", "64x128"):
         assert len(stored(f"sqlite:///{tmp_path}/s.db", shape).trials) == 2
+
+
+@pytest.mark.parametrize("url", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize("moment", ["CREATE TABLE studies", "INSERT INTO alembic_version"])
+def test_two_runs_make_the_tables_at_once(url, moment, submitted):
+    if url.startswith("postgresql"):
+        name = moment.split()[-1]
+        with Storage(url) as server, server.backend.engine.connect() as link:
+            link.execution_options(isolation_level="AUTOCOMMIT")
+            link.exec_driver_sql(f"CREATE DATABASE {name}")
+        url = url.replace("/postgres?", f"/{name}?")
+    others = []
+
+    def overtake(link, cursor, statement, *rest):
+        if moment in statement and not others:
+            others.append(statement)
+            # Or the other run would wait for this one's locks.
+            cursor.connection.commit()
+            tune(url, "64x64")
+
+    sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", overtake)
+    try:
+        tune(url)
+    finally:
+        sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", overtake)
+    assert len(stored(url).trials) == len(stored(url, "64x64").trials) == 4
 
 
 def test_half_a_record_and_a_stale_lock_cost_one_trial(tmp_path, submitted):

@@ -1,7 +1,9 @@
 """Opening the Optuna storage that `--storage` names. No message holds a password."""
 
 import os
+import random
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +24,9 @@ _FORMS = (
     f"or the path of a journal file that ends in {', '.join(_JOURNAL_SUFFIXES)}."
 )
 _CONNECT_LIMIT_S = 10
+_CREATION_TRIES = 20
+# PostgreSQL's codes for a duplicate key, table and type. Its messages may be translated.
+_DUPLICATE_STATES = ("23505", "42P07", "42710")
 
 
 class Storage:
@@ -100,8 +105,7 @@ def _connect(url: "URL") -> RDBStorage:
     # Optuna takes the URL for a format string.
     text = url.render_as_string(hide_password=False).replace("{", "{{").replace("}", "}}")
     try:
-        # A server may drop the connection during a long trial.
-        return RDBStorage(text, {"pool_pre_ping": True})
+        return _create(text)
     except ImportError:
         raise InputError(
             f"the storage needs the driver {url.get_driver_name()}, which is not installed. "
@@ -109,10 +113,32 @@ def _connect(url: "URL") -> RDBStorage:
         ) from None
 
 
+def _create(text: str) -> RDBStorage:
+    """Optuna looks for each table and then makes it, so runs that start together collide."""
+    tries = 0
+    while True:
+        try:
+            # A server may drop the connection during a long trial.
+            return RDBStorage(text, {"pool_pre_ping": True})
+        except Exception as error:
+            tries += 1
+            if tries == _CREATION_TRIES or not _is_duplicate(_root(error)):
+                raise
+        time.sleep(random.SystemRandom().uniform(0, 0.2))
+
+
+def _is_duplicate(error: BaseException) -> bool:
+    in_sqlite = re.search("already exists|UNIQUE constraint failed", str(error))
+    return bool(in_sqlite) or getattr(error, "sqlstate", None) in _DUPLICATE_STATES
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__cause__) if error.__cause__ else error
+
+
 def _cause(error: BaseException) -> str:
     """The driver's own words, without the SQL that is wrapped around them."""
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = _root(error)
     line = " ".join(str(error).strip().partition("\n")[0].split())
     if isinstance(error, LookupError | TypeError | AssertionError) or hasattr(error, "lineno"):
         return f"it is damaged ({type(error).__name__}: {line})"

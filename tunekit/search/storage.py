@@ -87,12 +87,28 @@ def _parse(text: str) -> "URL":
     if url.get_backend_name() == "sqlite":
         if url.database in (None, "", ":memory:") or url.host:
             raise InputError("the storage names no file. Use sqlite:///FILE, with three slashes.")
+        if "uri" in url.query:
+            # It would become a file whose name starts with "file:".
+            raise InputError("the storage cannot be a SQLite URI. Use sqlite:///FILE.")
     elif url.get_backend_name() != "postgresql":
         raise InputError(f"unknown kind of storage {url.drivername[:40]!r}. {_FORMS}")
     elif text.count("@") > 1 or re.search(r"\?.*password=.*@", text):
         # What follows it would be taken for the host, and shown.
         raise InputError("the storage URL has a stray @. In a name or password, write %40.")
+    elif any("password=" in (part or "").lower() for part in _shown(url)):
+        raise InputError(
+            "the storage URL has a misplaced password. Write ? before the first option, "
+            "and & between options."
+        )
     return url
+
+
+def _shown(url: "URL") -> Iterator[str | None]:
+    """The parts that a message may quote."""
+    yield from (url.username, url.host, url.database)
+    for key, values in url.normalized_query.items():
+        if not key.endswith("password"):
+            yield from values
 
 
 def _connect(url: "URL") -> RDBStorage:

@@ -343,3 +343,11 @@ def test_integers_are_specialized_as_in_a_plain_launch(cols, options, told):
     [step] = task.launches(task.default())
     found = {p.name: (p.type, p.divisor) for p in specialize(step).parameters}
     assert (found["cols"], found["rows"]) == (told, ("i32", 16))
+
+
+def test_what_a_callback_prints_stays_out_of_the_json(tmp_path):
+    text = EXAMPLE.read_text().replace("grid=lambda meta:", "grid=lambda meta: print('noise') or")
+    (tmp_path / "k.py").write_text(text)
+    done = cli("tune", "k.py:RMSNORM", *QUICK, "--json", cwd=tmp_path)
+    assert json.loads(done.stdout)["kernel"] == "rmsnorm"
+    assert "noise" in done.stderr

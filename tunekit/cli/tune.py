@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -63,7 +63,7 @@ def tune(
     json: Json = False,
 ) -> None:
     """Find a kernel's fastest config, and save the study."""
-    found = resolve(kernel)
+    found, stdout = resolve(kernel), sys.stdout
     settings = Settings.parse(sampler, trials, timeout, seed, not no_prune)
     given = parse_pairs(options or ())
     shapes: list[str | None] = [*shape] if shape else [None]
@@ -73,6 +73,8 @@ def tune(
 
     studies: list[Study] = []
     with (
+        # What a Kernel's callbacks print must not end up in the JSON.
+        redirect_stdout(sys.stderr if json else stdout),
         nullcontext() if storage is None else _open(storage) as kept,
         Machine(device, mode) as machine,
     ):
@@ -93,7 +95,7 @@ def tune(
         finally:
             if json and studies:
                 documents = ",".join(study.to_json() for study in studies)
-                sys.stdout.write(documents if len(shapes) == 1 else f"[{documents}]\n")
+                stdout.write(documents if len(shapes) == 1 else f"[{documents}]\n")
     failures = [NoWinnerError(study) for study in studies if study.best is None]
     for failure in failures[:-1]:
         console.note(f"error: {failure}")

@@ -278,6 +278,7 @@ def test_a_dots_shared_memory_is_pruned_on_a_lower_bound(pool):
         ({"function": triton.heuristics({})(product)}, "no autotune or heuristics"),
         ({"shape": (4, 4)}, "shape must be a dict"),
         ({"shape": {"rows": 0, "cols": 4}}, "the size of rows"),
+        ({"inputs": {}}, "inputs is empty"),
         ({"outputs": {"y": "rows"}}, "must be a tuple"),
         ({"outputs": {"y": ("row",)}}, "Did you mean rows"),
         ({"outputs": {"y": lambda meta: 3}}, "the shape of y"),

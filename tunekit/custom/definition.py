@@ -65,8 +65,10 @@ def _check_types(kernel: Kernel) -> None:
     for name in ("shape", "inputs", "outputs", "space", "arguments"):
         value = getattr(kernel, name)
         named = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
-        if not named or not (value or name == "arguments"):
+        if not named:
             raise InputError(f"{name} must be a dict with names as keys, not {quote(value)}")
+        if not value and name != "arguments":
+            raise InputError(f"{name} is empty, and needs at least one entry")
     for name in ("reference", "grid", "constraint", "footprint"):
         value = getattr(kernel, name)
         if not callable(value) and (value is not None or name in ("reference", "grid")):

@@ -35,7 +35,7 @@ def operands(
 def meta_of(kernel: Kernel, problem: Problem, config: Config) -> Meta:
     meta = _sizes(kernel.shape, problem) | config
     for name, value in kernel.arguments.items():
-        # A jit function or a constexpr is callable too, and is passed as it is.
+        # A jit function or a constexpr is callable too, but is no function of meta.
         if callable(value) and not type(value).__module__.startswith("triton."):
             with blamed_on(f"the argument {name}"):
                 value = value(meta)

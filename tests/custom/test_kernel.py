@@ -8,6 +8,7 @@ import sys
 import threading
 
 import pytest
+import rich.console
 import torch
 import triton
 import triton.language as tl
@@ -220,6 +221,14 @@ def test_a_stored_search_follows_values_in_classes_and_objects(tmp_path, setup, 
 
     assert code(setup) == code("# A comment.\n" + setup, "moved.py")
     assert code(setup) != code(setup.replace("16", "32").replace("1", "2"))
+
+
+def test_a_stored_search_ignores_the_state_of_installed_packages():
+    console = rich.console.Console()
+    task = task_of(changed(grid=lambda meta: console.log("grid") or meta["rows"]))
+    before = identity.describe(task, task.space(), "modeled", versions())
+    console.width = 33
+    assert identity.describe(task, task.space(), "modeled", versions()) == before
 
 
 def test_constexpr_functions_reach_the_compilers(tmp_path, pool):

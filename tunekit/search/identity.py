@@ -67,7 +67,7 @@ def _parts(value: Any) -> list[Any]:
         case ModuleType():
             return []
         case type():
-            return [] if _from_library(value.__module__) else [value.__bases__, _members(value)]
+            return [value.__bases__, _members(value)] if _is_own(value) else []
         case staticmethod() | classmethod():
             return [value.__func__]
         case property():
@@ -88,11 +88,17 @@ def _parts(value: Any) -> list[Any]:
             return list(msgspec.structs.astuple(value))
     if dataclasses.is_dataclass(value):
         return [type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))]
-    if not _from_library(type(value).__module__):
+    if _is_own(type(value)):
         return [type(value), _members(value)]
     # A jit function, a cached one, a constexpr and a dtype.
     inner = (name for name in ("fn", "__wrapped__", "value", "name") if hasattr(value, name))
     return [getattr(value, name)] if (name := next(inner, None)) else []
+
+
+def _is_own(kind: type) -> bool:
+    """An installed package's objects, such as loggers, hold state that differs in each run."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return not _from_library(kind.__module__) and "-packages/" not in file
 
 
 def _members(value: object) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from tests.support import (
 )
 from tunekit.core.binary import specialize
 from tunekit.core.kernel import Task
+from tunekit.core.launch import Launch
 from tunekit.core.settings import Settings
 from tunekit.custom.loading import resolve
 from tunekit.evaluate.case import SampleCase
@@ -361,3 +362,13 @@ def test_what_a_callback_prints_stays_out_of_the_json(tmp_path):
     done = cli("tune", "k.py:RMSNORM", *QUICK, "--json", cwd=tmp_path)
     assert json.loads(done.stdout)["kernel"] == "rmsnorm"
     assert "noise" in done.stderr
+
+
+def test_scalars_get_the_types_that_triton_gives_them():
+    @triton.jit
+    def kernel(wide: tl.int64, precise: "tl.float64", small: tl.uint8, flag, plain):
+        pass
+
+    arguments = {"wide": 32, "precise": 0.5, "small": 3, "flag": True, "plain": 5}
+    source = specialize(Launch(kernel, (1, 1, 1), arguments, tunekit.Config()))
+    assert [parameter.type for parameter in source.parameters] == ["i64", "fp64", "u8", "u1", "i32"]

@@ -9,6 +9,14 @@ from tunekit.core.config import Config
 from tunekit.core.launch import Descriptor, Fixed, Launch, Operand, Varying
 from tunekit.core.problem import SHORT_DTYPES
 
+# Triton's names for the scalar types, by the ways that an annotation spells them.
+_SCALARS = {
+    **{
+        f"{sign}int{bits}": f"{sign or 'i'}{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+    },
+    **{f"{word}{bits}": f"fp{bits}" for word in ("fp", "float") for bits in (32, 64)},
+}
+
 
 class Parameter(Struct, frozen=True):
     """What the compiler is told of one argument."""
@@ -54,13 +62,21 @@ class Call(Struct, frozen=True):
 def specialize(launch: Launch) -> Source:
     """Triton's own rules, made finer: 8 bf16 values are a 16-byte load, so a factor 8 counts."""
     function = launch.function.fn
+    kinds = {name: str(kind).rpartition(".")[2] for name, kind in function.__annotations__.items()}
     parameters = tuple(
         Parameter(name, "constexpr", value)
         if "constexpr" in str(function.__annotations__.get(name))
-        else _parameter(name, value)
+        else _declared(_parameter(name, value), _SCALARS.get(kinds.get(name, "")))
         for name, value in launch.arguments.items()
     )
     return Source(function.__module__, function.__name__, parameters, launch.options, launch.parcel)
+
+
+def _declared(parameter: Parameter, scalar: str | None) -> Parameter:
+    """An annotation such as `tl.int64` overrules the type of the value."""
+    if scalar is None:
+        return parameter
+    return Parameter(parameter.name, scalar, None, parameter.divisor if scalar[0] in "iu" else 1)
 
 
 def _parameter(name: str, value: Any) -> Parameter:
@@ -70,6 +86,8 @@ def _parameter(name: str, value: Any) -> Parameter:
     if isinstance(value, Descriptor):
         block = f"{SHORT_DTYPES[value.operand.dtype]}{list(value.block)}"
         return Parameter(name, f"tensordesc<{block}>")
+    if isinstance(value, bool):
+        return Parameter(name, "u1")
     if isinstance(value, float):
         return Parameter(name, "fp32")
     if isinstance(value, Fixed):

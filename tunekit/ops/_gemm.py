@@ -108,18 +108,24 @@ def all_for_torch(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) ->
         sizes = [static_or(size, 4096) for size in sizes]
     layout = ("t" if _transposed(a) else "n") + ("t" if b.stride(-2) == 1 else "n")
     options = layout, bias is not None, activation
-    verdict: bool = _all_for_torch(*sizes, *options, needs_grad(a, b, bias), a.dtype, a.device)
+    verdict: bool = _all_for_torch(tuple(sizes), options, needs_grad(a, b, bias), a.dtype, a.device)
     return verdict
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _all_for_torch(*arguments: Any) -> bool:
-    batch, m, n, k, layout, bias, activation, training, dtype, device = arguments
+def _all_for_torch(
+    sizes: tuple[int, ...],
+    options: tuple[str, bool, str],
+    training: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> bool:
+    (batch, m, n, k), (layout, bias, activation) = sizes, options
     tf32 = allows_tf32(dtype)
     products = [((m, n, k), _options(layout, batch, bias, activation, tf32))]
     if training:
         # As in `_backward`, where each gradient is stored as its tensor is.
-        (left, right), flipped = layout, {"n": "t", "t": "n"}
+        left, right, flipped = layout[0], layout[1], {"n": "t", "t": "n"}
         for shape, stored in (
             ((m, k, n), "n" + flipped[right]) if left == "n" else ((k, m, n), right + "t"),
             ((k, n, m), flipped[left] + "n") if right == "n" else ((n, k, m), "t" + left),

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from tunekit.core.config import Config
-from tunekit.core.launch import Descriptor, Fixed, Launch, Operand, Varying
+from tunekit.core.launch import Descriptor, Fixed, Launch, Operand, Varying, is_constexpr
 from tunekit.core.problem import SHORT_DTYPES
 
 # Triton's names for the scalar types, by the ways that an annotation spells them.
@@ -65,7 +65,7 @@ def specialize(launch: Launch) -> Source:
     kinds = {name: str(kind).rpartition(".")[2] for name, kind in function.__annotations__.items()}
     parameters = tuple(
         Parameter(name, "constexpr", value)
-        if "constexpr" in str(function.__annotations__.get(name))
+        if is_constexpr(function.__annotations__.get(name))
         else _declared(_parameter(name, value), _SCALARS.get(kinds.get(name, "")))
         for name, value in launch.arguments.items()
     )

@@ -17,6 +17,15 @@ Role = Literal["input", "output", "scratch"]
 MAX_SCRATCH_BYTES = 64 * 2**20
 
 
+def compiler_options(config: Config) -> Config:
+    return Config({k: config[k] for k in COMPILER_KNOBS if config.get(k) is not None})
+
+
+def is_constexpr(annotation: object) -> bool:
+    """As in Triton, by its spelling: an annotation may be a string."""
+    return "constexpr" in str(annotation)
+
+
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -90,7 +99,7 @@ class Launch(Struct, frozen=True):
         """Launch `programs` of `function`, which takes the knobs of `config` that it names."""
         given = {**config, **arguments}
         ordered = {name: given[name] for name in function.arg_names}
-        options = Config({k: config[k] for k in COMPILER_KNOBS if config.get(k) is not None})
+        options = compiler_options(config)
         if ordered.get("OVERLAP"):
             options = options.replace(launch_pdl=True)
         return cls(function, (programs, 1, 1), ordered, options)

@@ -10,7 +10,14 @@ from tunekit.core.config import Config, Value
 from tunekit.core.device import Device
 from tunekit.core.errors import InputError
 from tunekit.core.footprint import Footprint
-from tunekit.core.launch import COMPILER_KNOBS, Launch, Operand, Varying
+from tunekit.core.launch import (
+    COMPILER_KNOBS,
+    Launch,
+    Operand,
+    Varying,
+    compiler_options,
+    is_constexpr,
+)
 from tunekit.core.problem import Problem, Work
 from tunekit.core.space import Count, Domain, OneOf, Space
 from tunekit.custom import footprint, meta
@@ -68,14 +75,14 @@ class _Adapter:
             name: operands[name] if name in operands else self._argument(parameter, known)
             for name, parameter in self._parameters.items()
         }
-        options = Config({k: config[k] for k in COMPILER_KNOBS if config.get(k) is not None})
+        options = compiler_options(config)
         grid = meta.grid(self._kernel, known)
         return [Launch(self._kernel.function, grid, arguments, options, parcel=self._parcel)]
 
     def _argument(self, parameter: inspect.Parameter, known: Meta) -> object:
         """The winner is launched by Triton, so it must be timed as Triton would specialize it."""
         value, name = meta.argument(parameter, known), parameter.name
-        if type(value) is not int or "constexpr" in str(parameter.annotation):
+        if type(value) is not int or is_constexpr(parameter.annotation):
             return value
         special = value == 1 or (value % 16 == 0 and name not in self._unaligned)
         return value if special and name not in self._unspecialized else Varying(value)

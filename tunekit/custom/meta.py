@@ -7,7 +7,7 @@ from typing import Any
 
 from tunekit.core.config import Config
 from tunekit.core.errors import InputError, quote, whole_number
-from tunekit.core.launch import Operand, Role
+from tunekit.core.launch import Operand, Role, is_constexpr
 from tunekit.core.problem import MAX_EXTENT, Problem
 from tunekit.custom.calling import blamed_on
 from tunekit.custom.definition import Kernel, Meta, TensorShape
@@ -61,7 +61,7 @@ def argument(parameter: inspect.Parameter, meta: Meta) -> Any:
         value = value.value
     if isinstance(value, Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, Integral) else float(value)
-    constant = "constexpr" in str(parameter.annotation)
+    constant = is_constexpr(parameter.annotation)
     if value is None or isinstance(value, bool):
         return value
     if constant and (isinstance(value, str) or type(value).__name__ == "dtype"):

@@ -19,6 +19,7 @@ from torch import Tensor
 from tunekit.core.arithmetic import next_power_of_2
 from tunekit.core.config import Config, Value
 from tunekit.core.errors import InputError, quote
+from tunekit.core.launch import is_constexpr
 from tunekit.core.problem import Problem
 from tunekit.evaluate.arguments import found
 
@@ -77,7 +78,7 @@ def compiled_in(function: Any, named: Mapping[str, Any]) -> Config:
         {
             name: flat(named[name])
             for name in inspect.signature(function).parameters
-            if name in named and (named[name] is None or "constexpr" in str(kinds.get(name)))
+            if name in named and (named[name] is None or is_constexpr(kinds.get(name)))
         }
     )
 

@@ -73,9 +73,7 @@ def search(
         versions=versions(),
         source="measured",
         search=SearchInfo(settings.sampler, 0, budget, terms.timeout_s, True, len(configs)),
-        best=Best(best.config, best.time_us, best.spread_us, None, best.resources)
-        if best and best.time_us
-        else None,
+        best=Best.of(best),
         trials=loop.trials,
     )
     _warn(study)

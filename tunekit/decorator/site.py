@@ -105,5 +105,5 @@ def _gpu(index: int) -> Site:
     try:
         device = catalog.describe(gpu)
     except UnsupportedError:
-        return Gpu("-".join(re.findall("[a-z0-9]+", gpu.product.lower())), where)
+        return Gpu(gpu.name, where)
     return Gpu(device.name, where, device)

@@ -18,9 +18,8 @@ from tunekit.core.trial import Status
 from tunekit.evaluate import shared_memory
 from tunekit.evaluate.arguments import replaced
 from tunekit.evaluate.child import Child, ChildError
-from tunekit.evaluate.remote import diagnose
+from tunekit.evaluate.remote import SETUP_LIMIT_S, diagnose
 
-_SETUP_LIMIT_S = 600.0
 _FLUSH_BYTES = 2**28
 
 
@@ -127,7 +126,7 @@ class RemoteLauncher:
         try:
             if name not in self._loaded:
                 # Apart from the launch, since Triton 3.6 may run a C compiler here.
-                self._child.call("load", *binary, limit_s=_SETUP_LIMIT_S)
+                self._child.call("load", *binary, limit_s=SETUP_LIMIT_S)
                 self._loaded.add(name)
             return float(self._child.call("launch", name, grid, arguments, limit_s=limit_s))
         except ChildError as error:
@@ -141,7 +140,7 @@ class RemoteLauncher:
         """The worker lets go of the memory, which must come before the caller frees it."""
         if self._attached is not None and self._child.alive:
             try:
-                self._child.call("detach", limit_s=_SETUP_LIMIT_S)
+                self._child.call("detach", limit_s=SETUP_LIMIT_S)
             except ChildError:
                 self._child.kill()
         self._attached = None
@@ -156,7 +155,7 @@ class RemoteLauncher:
         if self._attached is not shared:
             self._loaded.clear()
             try:
-                self._child.call("attach", shared, limit_s=_SETUP_LIMIT_S)
+                self._child.call("attach", shared, limit_s=SETUP_LIMIT_S)
             except BaseException as error:
                 self._child.kill()
                 raise NoWorker(str(error)) if isinstance(error, ChildError) else error from None

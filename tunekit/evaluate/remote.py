@@ -14,7 +14,7 @@ from tunekit.evaluate.child import Child, ChildDied, ChildError, ChildHung
 from tunekit.model.catalog import Properties
 
 # Importing torch from a cold disk, or a float64 reference on a small card, can be slow.
-_SETUP_LIMIT_S = 600.0
+SETUP_LIMIT_S = 600.0
 # A launch counts as hung after this long, plus this many times torch's own time.
 _HANG_FLOOR_S = 5.0
 _HANG_FACTOR = 1000
@@ -57,7 +57,7 @@ class RemoteGpu:
         self.stage(case)
         try:
             # Apart from the launch, since Triton 3.6 may run a C compiler here.
-            self._child.call("load", calls, limit_s=_SETUP_LIMIT_S)
+            self._child.call("load", calls, limit_s=SETUP_LIMIT_S)
             outcome: Outcome = self._child.call("screen", calls, hopeless_us, limit_s=self._limit_s)
         except ChildError as error:
             return self._failure(error)
@@ -91,7 +91,7 @@ class RemoteGpu:
             self._child.close()
             self._child = Child(self._factory)
         try:
-            return self._child.call(method, *arguments, limit_s=_SETUP_LIMIT_S)
+            return self._child.call(method, *arguments, limit_s=SETUP_LIMIT_S)
         except ChildError as error:
             raise TunekitError(f"the GPU worker could not be set up: {error}") from None
 

@@ -33,6 +33,11 @@ class Properties(Struct, frozen=True, kw_only=True):
     memory_clock_mhz: float
     memory_bus_bits: int
 
+    @property
+    def name(self) -> str:
+        """What studies and the store call it, if the catalog has no name for it."""
+        return "-".join(re.findall("[a-z0-9]+", self.product.lower()))
+
 
 @functools.cache
 def _data() -> dict[str, Any]:
@@ -80,7 +85,7 @@ def describe(gpu: Properties) -> Device:
     # Two transfers a clock. GPUs that share the host's memory may report no bus.
     dram_gbps = 2 * gpu.memory_clock_mhz * gpu.memory_bus_bits / 8000
     return Device(
-        name="-".join(re.findall("[a-z0-9]+", gpu.product.lower())),
+        name=gpu.name,
         product=gpu.product,
         arch=replace(
             relative.arch,

@@ -64,7 +64,7 @@ class Tuner:
 
         self._search.run(self._evaluator, finished, looked_at)
         self._complete = True
-        best = self.study().best
+        best = Best.of(self._search.best)
         if history and best:
             history.conclude(best)
         # The ops have no use for the winner of a user's kernel.
@@ -101,9 +101,7 @@ class Tuner:
                 self._space_size,
             ),
             work=work,
-            best=Best(best.config, best.time_us, best.spread_us, best.predicted_us, best.resources)
-            if best and best.time_us
-            else None,
+            best=Best.of(best),
             baselines=self._search.baselines,
             trials=self._search.trials,
         )

@@ -37,6 +37,14 @@ class Best(Struct, frozen=True):
     predicted_us: Microseconds | None = None
     resources: Resources = field(default_factory=Resources)
 
+    @classmethod
+    def of(cls, trial: Trial | None) -> "Best | None":
+        if trial is None or trial.time_us is None:
+            return None
+        return cls(
+            trial.config, trial.time_us, trial.spread_us, trial.predicted_us, trial.resources
+        )
+
 
 class SearchInfo(Struct, frozen=True):
     """How the search was set, and how many configs it could choose from."""

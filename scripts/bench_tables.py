@@ -5,6 +5,7 @@ python scripts/bench_tables.py bench.json...
 
 import itertools
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -42,6 +43,10 @@ results = [r for path in sys.argv[1:] for r in json.loads(Path(path).read_text()
 for kernel, group in itertools.groupby(results, lambda result: result["kernel"]):
     print(f"### {kernel}\n")
     print("\n".join(f"| {' | '.join(row)} |" for row in table(list(group))), end="\n\n")
+# The suite's own shapes come before its other dtypes, layouts and sizes.
+if products := [result for result in results if result["kernel"] == "gemm"][:7]:
+    mean = statistics.geometric_mean(time_us(r, "torch") / time_us(r) for r in products)
+    print(f"Over the first {len(products)} GEMM shapes, the geometric mean is {mean:.3f} of torch.")
 drift = max(abs(result["study_us"] / time_us(result) - 1) for result in results)
 print(f"The studies' times are within {drift:.1%} of these.")
 for result in results:

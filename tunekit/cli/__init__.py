@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tunekit.cli import bench, devices, explain, store, tune
+from tunekit.cli import bench, calibrate, devices, explain, store, tune
 from tunekit.cli.console import note
 from tunekit.core.errors import InputError, TunekitError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (tune.tune, explain.explain, devices.occupancy, devices.devices, bench.bench):
     app.command()(command)
+app.command()(calibrate.calibrate)
 app.add_typer(store.app, name="store")
 
 

@@ -1,12 +1,13 @@
 """A GPU and its architecture, as the model sees them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tunekit.core.problem import Unit
 
 MatrixInstruction = Literal["mma", "wgmma", "tcgen05", "mfma"]
+_Figure = Annotated[float, Meta(ge=1e-3, le=1e7)]
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
@@ -35,6 +36,19 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return int(self.name[3:]) if self.name.startswith("sm_") else 0
 
 
+class Calibration(Struct, frozen=True, kw_only=True):
+    """What a card was measured to sustain."""
+
+    # Reads and writes of a large copy, and reads that hit L2.
+    dram_gbps: _Figure
+    l2_gbps: _Figure
+    # torch's 16-bit product of 4096 cubed.
+    matrix_tflops: _Figure
+    # One load from DRAM on an idle card, and one empty kernel in a CUDA graph.
+    latency_us: _Figure
+    launch_us: _Figure
+
+
 class Device(Struct, frozen=True, kw_only=True):
     name: str
     product: str
@@ -49,6 +63,7 @@ class Device(Struct, frozen=True, kw_only=True):
     cataloged: bool = True
     # Catalog figures on which public sources disagree.
     unconfirmed: tuple[str, ...] = ()
+    calibration: Calibration | None = None
 
     def __hash__(self) -> int:
         return hash((self.name, self.sms))

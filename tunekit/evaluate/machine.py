@@ -18,6 +18,7 @@ from tunekit.evaluate.modeled import Modeled
 from tunekit.evaluate.pool import CompilePool, cores
 from tunekit.evaluate.remote import RemoteGpu, driver_present
 from tunekit.model import catalog
+from tunekit.store import calibrations
 
 # Modeling compiles only a few finalists at a time.
 _MODELING_COMPILERS = 4
@@ -34,7 +35,7 @@ class Machine:
         # What to tell the user about the choice of device.
         self.note: str | None = None
         try:
-            self.device = self._select(device, choose("mode", mode, MODES))
+            self.device = calibrations.apply(self._select(device, choose("mode", mode, MODES)))
         except BaseException:
             self.close()
             raise

@@ -24,11 +24,14 @@ _HOPELESS = 1.5
 class Measured:
     source: Literal["measured", "modeled"] = "measured"
 
-    def __init__(self, task: Task, pool: CompilePool, gpu: RemoteGpu) -> None:
+    def __init__(
+        self, task: Task, pool: CompilePool, gpu: RemoteGpu, hopeless: float = _HOPELESS
+    ) -> None:
         self.width = pool.size
         self._task = task
         self._pool = pool
         self._gpu = gpu
+        self._hopeless = hopeless
         self._case = SampleCase.of(task)
         self._default = pool.submit(task, task.default())
         self._compiling: list[Future[Build]] = []
@@ -89,7 +92,7 @@ class Measured:
         # Knobs that changed nothing give the same code, which is timed once.
         key = tuple((call.binary.digest, call.grid, _scalars(call)) for call in build.calls)
         if key not in self._outcomes:
-            outcome = self._gpu.screen(self._case, build.calls, _HOPELESS * self._best_us)
+            outcome = self._gpu.screen(self._case, build.calls, self._hopeless * self._best_us)
             self._outcomes[key] = outcome
             if outcome.timing:
                 self._best_us = min(self._best_us, outcome.timing.time_us)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from tunekit.core.binary import Call
+from tunekit.core.device import Calibration, Device
 from tunekit.core.errors import TunekitError
 from tunekit.core.trial import Status, Timing
 from tunekit.evaluate.case import Case
@@ -44,6 +45,11 @@ class RemoteGpu:
     def survey(self) -> list[Properties]:
         """The GPUs that torch sees."""
         found: list[Properties] = self._setup("survey")
+        return found
+
+    def calibrate(self, device: Device) -> Calibration:
+        self._staged = None
+        found: Calibration = self._setup("calibrate", self.index, device)
         return found
 
     def stage(self, case: Case) -> None:

@@ -20,6 +20,8 @@ _MAX_SETS = 1024
 _MAX_ROTATION_BYTES = 2**31
 # Long enough that the gap between two replays does not show.
 _REPLAY_US = 1000.0
+# Long enough that it shows by about a percent.
+_ROUGH_US = 300.0
 
 Tensors = dict[str, Tensor]
 
@@ -51,9 +53,11 @@ def sample_sets(operands: Sequence[Operand], device: torch.device) -> list[Tenso
 class Replay:
     """A CUDA graph that calls `run` on every set in turn, a whole number of times."""
 
-    def __init__(self, run: Callable[[Tensors], Any], sets: Sequence[Tensors]) -> None:
+    def __init__(
+        self, run: Callable[[Tensors], Any], sets: Sequence[Tensors], likely_us: float = math.inf
+    ) -> None:
         self._run, self._sets = run, sets
-        self._capture(laps=1)
+        self._capture(laps=max(round(_ROUGH_US / (likely_us * len(sets))), 1))
         self.warm()
         # A busy host can stall one short replay, and only ever makes it look slower.
         readings = [self.enqueue() for _ in range(3)]
@@ -63,7 +67,7 @@ class Replay:
     def lengthen(self) -> "Replay":
         """Repeat the lap until a replay is long enough to time precisely."""
         laps = math.ceil(_REPLAY_US / (self.rough_us * len(self._sets)))
-        if laps > 1:
+        if laps * len(self._sets) > self._calls:
             self._capture(laps)
         return self
 

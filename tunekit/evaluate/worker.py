@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tunekit.compat import triton as compat
 from tunekit.core.arithmetic import gibibytes
 from tunekit.core.binary import Call
+from tunekit.core.device import Calibration, Device
 from tunekit.core.errors import TunekitError
 from tunekit.core.launch import scratch
 from tunekit.core.trial import Timing
@@ -40,13 +41,7 @@ class Worker:
 
     def stage(self, index: int, case: Case) -> float:
         """Make a case's tensors and its right answer. Returns torch's time in microseconds."""
-        torch.cuda.set_device(index)
-        if self._stream is None:
-            # The default stream cannot be captured.
-            self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-            torch.cuda.set_stream(self._stream)
-        self._stage = None
-        torch.cuda.empty_cache()
+        self._enter(index)
         free, _ = torch.cuda.mem_get_info()
         try:
             self._stage = Stage(case, torch.device("cuda", index))
@@ -58,6 +53,12 @@ class Worker:
             ) from None
         return self._stage.baselines["torch"].rough_us
 
+    def calibrate(self, index: int, device: Device) -> Calibration:
+        from tunekit.evaluate.calibration import calibrate
+
+        self._enter(index)
+        return calibrate(device, torch.device("cuda", index))
+
     def load(self, calls: Sequence[Call]) -> None:
         for call in calls:
             if call.binary.digest not in self._kernels:
@@ -68,7 +69,7 @@ class Worker:
         run = self._runner(calls)
         if complaint := self._stage.complaint(run):
             return Outcome("wrong", complaint)
-        replay = Replay(run, self._stage.sets)
+        replay = Replay(run, self._stage.sets, hopeless_us)
         if replay.rough_us > hopeless_us:
             return Outcome("ok", timing=Timing(round(replay.rough_us, 3)))
         return Outcome("ok", timing=interleave({"": replay.lengthen()}, _SCREEN_ROUNDS, _REST)[""])
@@ -90,6 +91,15 @@ class Worker:
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
+
+    def _enter(self, index: int) -> None:
+        torch.cuda.set_device(index)
+        if self._stream is None:
+            # The default stream cannot be captured.
+            self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            torch.cuda.set_stream(self._stream)
+        self._stage = None
+        torch.cuda.empty_cache()
 
     def _runner(self, calls: Sequence[Call]) -> Callable[[Tensors], None]:
         self.load(calls)

@@ -23,7 +23,7 @@ from tunekit.model import catalog
 from tunekit.runtime import lookup
 from tunekit.runtime.plan import Plan
 from tunekit.runtime.switches import on_miss, strict
-from tunekit.store import winners
+from tunekit.store import calibrations, winners
 
 Route = Callable[..., Sequence[Any]]
 
@@ -76,7 +76,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def describe_device(device: torch.device) -> Device:
     if compat.interpreting():
         return catalog.interpreter()
-    return catalog.describe(properties(device.index))
+    return calibrations.apply(catalog.describe(properties(device.index)))
 
 
 class Routes(dict[tuple[Any, ...], Any]):

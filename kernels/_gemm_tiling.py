@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tunekit.core.arithmetic import cdiv
 from tunekit.core.config import Config
-from tunekit.core.device import Device
+from tunekit.core.device import Architecture, Device
 from tunekit.core.footprint import Dot, Footprint, Raster
 from tunekit.core.kernel import access_bytes
 from tunekit.core.launch import Operand
@@ -111,8 +111,16 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
     store_bytes = tiling.store_bytes(problem)
     staged = persistent and store_bytes == 16
     panel_depth = cdiv(k, tiling.splits)
+    warps = config.count("num_warps")
+    exchange_bytes = 0
+    if persistent and not config["EXTRA_N"]:
+        exchange_bytes = _exchange_bytes(problem, tiling, device.arch, warps)
+    if persistent and item == 4 and warps in (4, 8):
+        exchange_bytes += _transposing_bytes(problem, tiling, device)
+    a_width, b_width = load_widths(problem)
+    wide_side = 0 if a_width == b_width else height if a_width > b_width else width
     return Footprint(
-        num_warps=config.count("num_warps"),
+        num_warps=warps,
         programs=tiling.programs,
         tiles=tiling.tiles,
         steps=tiling.steps,
@@ -121,7 +129,7 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
         dram_bytes=work(problem).dram_bytes,
         step_load_bytes=(rows + cols) * min(depth, k) * item,
         tile_store_bytes=rows * cols * store_item,
-        load_width_bytes=min(load_widths(problem)),
+        load_width_bytes=min(a_width, b_width),
         store_width_bytes=store_bytes,
         raster=Raster(
             rows=cdiv(m, height),
@@ -138,13 +146,45 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
             item_bytes=item,
             tma=persistent,
             pieces=2 if config["EXTRA_N"] else 1,
+            ragged=k != tiling.splits * tiling.steps * depth,
         ),
         tile_vector_ops=height * width * (2 if tiling.splits > 1 else epilogue_ops),
         step_buffer_bytes=(height + width) * depth * item,
         store_buffer_bytes=height * tiling.store_width * store_item * staged,
+        wide_buffer_bytes=wide_side * depth * item,
+        wide_load_bytes=max(a_width, b_width),
+        exchange_bytes=exchange_bytes,
         minor=(_adding(problem, tiling, epilogue_ops),) if tiling.splits > 1 else (),
         **cap_settings(config),
     )
+
+
+def _exchange_bytes(problem: Problem, tiling: Tiling, arch: Architecture, warps: int) -> int:
+    """A flattened loop stores while its pipeline runs, so a change of layout needs its own room."""
+    threads = warps * arch.lanes
+    column_bytes = tiling.height * tiling.store_item_bytes(problem)
+    halved = tiling.store_width < tiling.width
+    if halved and arch.matrix_instruction == "wgmma" and (tiling.height, warps) == (64, 8):
+        # Two groups of warps hold a half of the columns each, and must share out both halves.
+        return column_bytes * tiling.width
+    # Pointer stores are coalesced, and a bias that spans the threads imposes its own layout.
+    biased = problem.options["bias"] and tiling.splits == 1 and tiling.store_width >= threads
+    changed = biased or tiling.store_bytes(problem) < 16
+    # Narrow tiles can change layout within their warps.
+    if not changed or min(tiling.height, tiling.store_width) < 64:
+        return 0
+    # The compiler moves 64 bytes or more of each thread's share at a time.
+    return min(column_bytes * tiling.store_width, 64 * threads)
+
+
+def _transposing_bytes(problem: Problem, tiling: Tiling, device: Device) -> int:
+    """tcgen05 reads TF32 only along K. An operand stored otherwise takes two more buffers."""
+    tcgen05 = device.arch.matrix_instruction == "tcgen05" and tiling.height >= 64
+    if not tcgen05 or unit(problem, device) != "tf32":
+        return 0
+    a_transposed, b_transposed = transposed(problem)
+    side = tiling.height * a_transposed + tiling.width * (not b_transposed)
+    return 2 * side * tiling.depth * problem.item_bytes
 
 
 def _adding(problem: Problem, tiling: Tiling, epilogue_ops: int) -> Footprint:

@@ -12,6 +12,7 @@ from tunekit.core.problem import Problem
 from tunekit.core.space import Count, Space
 from tunekit.kernels import _row_launches, _row_space
 from tunekit.kernels._caps import cap_knob, cap_matters, cap_settings, no_cap
+from tunekit.kernels._row_cost import held_columns
 from tunekit.model.resources import can_pipeline
 
 KNOBS = {**_row_space.TILE_KNOBS, "programs_per_sm": Count(1, 32)}
@@ -107,8 +108,11 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
     elements, steps = block_m * block_n, cdiv(cdiv(rows, block_m), groups)
     step_bytes = min(block_m, rows) * cols * item // chunks
     width = access_bytes(item, cols)
+    warps = config.count("num_warps")
+    threads = warps * device.arch.lanes
+    columns = held_columns(block_m, block_n, threads * width // item)
     main = Footprint(
-        num_warps=config.count("num_warps"),
+        num_warps=warps,
         programs=groups * chunks,
         tiles=groups * chunks,
         steps=steps,
@@ -123,7 +127,11 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
         tile_reductions=steps,
         step_buffer_bytes=2 * elements * item,
         live_bytes=8 * elements,
-        working_bytes=4 * _REGISTERS_EACH * elements,
+        working_bytes=8 * elements,
+        carried_bytes=8 * elements,
+        vector_bytes=4 * columns,
+        thread_rows=elements // columns,
+        step_accesses=3 * elements * item // width,
         **cap_settings(config),
     )
     height, breadth = sums_tile(cols)
@@ -143,4 +151,12 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
     if chunks == 1:
         return replace(main, minor=(last,))
     first = replace(main, dram_bytes=2 * rows * cols * item, tile_store_bytes=8 * steps)
-    return replace(main, minor=(first, last))
+    # The means of several rows come in the summaries' layout, and take the tile with them.
+    # Triton 3.9 avoids that for a single row, and where a thread has only one load.
+    exchanged = block_m > 1 and width == 16 and elements * item > 16 * threads
+    return replace(
+        main,
+        step_buffer_bytes=main.step_buffer_bytes + 8 * threads,
+        exchange_bytes=min(4 * elements, 128 // item * threads) * exchanged,
+        minor=(first, last),
+    )

@@ -14,6 +14,11 @@ from tunekit.kernels._caps import cap_settings
 from tunekit.kernels._row_launches import tile_width
 
 
+def held_columns(block_m: int, block_n: int, reach: int) -> int:
+    """The columns that threads hold between them, if a load by each covers `reach` values."""
+    return block_n if reach <= block_n else min(reach, block_m * block_n)
+
+
 @dataclass(frozen=True)
 class RowCost:
     """What a row kernel spends on each element."""
@@ -36,11 +41,21 @@ class RowCost:
         natural = access_bytes(item, cols)
         realigned = config["REALIGN"] and rows * cols * item % 16 == 0
         width = 16 if realigned else natural
-        # Realigned weights stay narrow, and so stay out of the pipeline.
-        staged_vectors = self.shared_vectors * (natural == width)
+        # Realigned weights load value by value, which only fp32 ones can do in the pipeline.
+        staged_vectors = self.shared_vectors * (natural == width or item == 4)
+        warps, run = config.count("num_warps"), width // item
+        columns = held_columns(block_m, block_n, warps * device.arch.lanes * run)
+        vector_values = self.shared_vectors * columns
+        # A realigned tile has a second store for its edges, which also goes value by value.
+        accesses = (self.inputs + 1) * elements // run
+        accesses += elements + vector_values if realigned else vector_values // run
+        # A loop keeps a partial result for each load and reduction.
+        carried = self.reductions * elements // run
+        # A long loop that applies weights also keeps its first chunk.
+        carried += elements * (self.shared_vectors > 0 and passes >= 4)
         ops = self.vector_ops + 4 * (passes > 1) + 4 * bool(realigned)
         main = Footprint(
-            num_warps=config.count("num_warps"),
+            num_warps=warps,
             programs=programs,
             tiles=programs,
             steps=2 * passes if passes > 1 else 1,
@@ -58,8 +73,11 @@ class RowCost:
             # The compiler may keep 16-bit inputs packed, but tends to widen them once.
             # A split row's chunk streams through, and need not be held at all.
             live_bytes=0 if config["SPLIT"] else elements * item,
-            working_bytes=elements * (2 + 2 * self.inputs)
-            + self.shared_vectors * block_n * item // 2,
+            working_bytes=4 * self.inputs * elements,
+            carried_bytes=4 * carried if passes > 1 else 0,
+            vector_bytes=4 * vector_values,
+            thread_rows=elements // columns,
+            step_accesses=accesses,
             **cap_settings(config),
         )
         if not config["SPLIT"]:

@@ -14,15 +14,19 @@ from tunekit.evaluate.pool import CompilePool, cores
 from tunekit.model import catalog
 from tunekit.model.assess import assess
 
-DEVICES = ["a100-80gb", "l4", "h100-sxm", "mi300x"]
+DEVICES = ["a100-80gb", "l4", "h100-sxm", "b200", "mi300x"]
 PROBLEMS = [
     ("gemm", "4096x4096x4096", "bf16", {}),
     ("gemm", "16x4096x4096", "fp16", {"layout": "nn", "bias": True}),
     ("gemm", "64x4096x1002", "bf16", {}),
     ("gemm", "128x128x4096", "fp32", {"precision": "tf32", "layout": "tn"}),
     ("gemm", "4096x4096x4096", "fp32", {}),
+    ("gemm", "2048x1945x4096", "bf16", {"layout": "nn"}),
+    ("gemm", "4096x4097x1024", "bf16", {"bias": True}),
     ("softmax", "4096x131072", "fp32", {}),
     ("layernorm", "4096x32768", "bf16", {}),
+    ("layernorm", "128x60538", "fp32", {}),
+    ("layernorm_backward", "4096x20480", "bf16", {}),
 ]
 # These leave shared memory as it is, so one value of each stands for all.
 NEUTRAL = dict.fromkeys(["GROUP_M", "programs_per_sm", "maxnreg", "waves_per_eu"])

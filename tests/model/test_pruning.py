@@ -44,6 +44,37 @@ def test_the_shared_bound_holds_where_it_is_tightest(pool, device, kernel, shape
             assert build.status == "launch_error"
 
 
+PERSISTENT = {"variant": "persistent", "programs_per_sm": 1}
+WIDE = {"BLOCK_M": 64, "BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "device", "options", "knobs"),
+    [
+        # Only one operand is aligned well enough for the pipeline.
+        ("gemm", "1024x1001x1024", "l4", {"layout": "nn"}, WIDE),
+        ("gemm", "1024x1001x1024", "h100-sxm", {"layout": "nn"}, WIDE),
+        ("gemm", "1024x1001x1024", "mi300x", {"layout": "nn"}, WIDE),
+        # The tile changes layout beside the pipeline.
+        ("gemm", "1024x1001x1024", "h100-sxm", {}, PERSISTENT),
+        ("gemm", "1024x1024x1024", "h100-sxm", {"bias": True}, PERSISTENT),
+        ("gemm", "1024x1024x1024", "h100-sxm", {}, PERSISTENT | WIDE | {"SPLIT_STORE": True}),
+        (
+            "layernorm_backward",
+            "4096x20480",
+            "h100-sxm",
+            {},
+            {"BLOCK_M": 2, "BLOCK_N": 4096, "num_warps": 16, "num_stages": 3},
+        ),
+    ],
+)
+def test_the_shared_bound_counts_more_than_the_stages(pool, kernel, shape, device, options, knobs):
+    task = make_task(kernel, shape, "bf16", device, **options)
+    config = task.default().replace(**knobs)
+    bound = least_shared_bytes(task.footprint(config), task.device.arch)
+    assert 0 <= pool.submit(task, config).result().usage.shared_bytes - bound <= 1024
+
+
 @pytest.mark.parametrize("device", ["a100-80gb", "h100-sxm"])
 @pytest.mark.parametrize("kernel", ["gemm", "softmax"])
 def test_what_is_certain_to_spill_does(pool, kernel, device):

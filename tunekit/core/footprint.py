@@ -17,6 +17,8 @@ class Dot(Struct, frozen=True, kw_only=True):
     tma: bool = False
     # It may be made of several dots side by side, each of which reads the left operand.
     pieces: int = 1
+    # The last step overhangs, so that every load is masked along k.
+    ragged: bool = False
 
 
 class Raster(Struct, frozen=True, kw_only=True):
@@ -57,12 +59,25 @@ class Footprint(Struct, frozen=True, kw_only=True):
     tile_vector_ops: int = 0
     tile_reductions: int = 0
 
-    # What one program cannot avoid holding in registers at once, and what it likely holds.
+    # What one program cannot avoid holding in registers at once.
     live_bytes: int = 0
+    # What it likely holds, in fp32: a step's tile, what it keeps from step to step, and its
+    # threads' copies of vectors that all rows share.
     working_bytes: int = 0
+    carried_bytes: int = 0
+    vector_bytes: int = 0
+    # The rows that each thread has a share of.
+    thread_rows: int = 1
+    # The loads and stores that all its threads issue in a step, padding included; 0 if unknown.
+    step_accesses: int = 0
     # Shared memory for one stage of the load pipeline, and for staging the output beside it.
     step_buffer_bytes: int = 0
     store_buffer_bytes: int = 0
+    # The part of a stage that loads wider than `load_width_bytes`, and how wide.
+    wide_buffer_bytes: int = 0
+    wide_load_bytes: int = 16
+    # The least scratch for handing a tile to other threads while the pipeline's buffers are held.
+    exchange_bytes: int = 0
     maxnreg: int | None = None
     waves_per_eu: int = 0
 

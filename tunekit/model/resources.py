@@ -1,27 +1,20 @@
 """Registers and shared memory: estimates before compiling, and what is certain not to work."""
 
+from functools import cache
+
 from msgspec import Struct
 
 from tunekit.core.arithmetic import cdiv, next_power_of_2
 from tunekit.core.device import Architecture
-from tunekit.core.footprint import Footprint
+from tunekit.core.footprint import Dot, Footprint
 from tunekit.model.occupancy import MAX_THREADS, limit, register_budget
+from tunekit.model.registers import WEIGHTS, allocate, holdings
 
 # Triton's limit on one tensor, and Blackwell's tensor memory in columns of 128 fp32 values.
 _MAX_TILE_ELEMENTS = 2**20
 TENSOR_COLUMNS = 512
-# Pressed by a cap, the compiler gets by with this share of the registers that it would like.
-_SQUEEZE = 0.85
-
-# Registers a thread takes in a loop around a dot: a base, so many for each accumulator, and so
-# many for each load instruction of a step (its pointer, its mask and what it stages).
-_DOT_REGISTERS: dict[str | None, tuple[int, float, float]] = {
-    "wgmma": (20, 1.2, 2.3),
-    "tcgen05": (24, 0.9, 2.3),
-    "mma": (28, 1.45, 3.0),
-    "mfma": (20, 1.05, 9.0),
-    None: (44, 2.6, 6.0),
-}
+_READ_IN_PLACE = ("wgmma", "tcgen05")
+_budget = cache(register_budget)
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -43,19 +36,29 @@ class Usage(Struct, frozen=True, kw_only=True):
 
 
 def estimate(footprint: Footprint, arch: Architecture) -> Usage:
-    wanted = _wanted_registers(footprint, arch)
-    budget = _budget(footprint, arch)
-    # The estimate is too rough to say that a `maxnreg` will be used up and block the launch.
-    registers = min(wanted, budget, register_budget(arch, footprint.num_warps))
-    thread_bytes = next_power_of_2(footprint.step_load_bytes // (footprint.num_warps * arch.lanes))
+    dot, warps, maxnreg = footprint.dot, footprint.num_warps, footprint.maxnreg
+    instruction = matrix_instruction(footprint, arch) if dot else None
+    ahead = bytes_ahead(footprint, arch)
+    kind, counts = holdings(footprint, arch, instruction, ahead)
+    budget = maxnreg or _budget(arch, warps, None, footprint.waves_per_eu)
+    registers, spill_bytes = allocate(WEIGHTS[arch.vendor][kind], counts, budget, bool(maxnreg))
+    if maxnreg:
+        # The estimate is too rough to say that a `maxnreg` will be used up and block the launch.
+        registers = min(registers, _budget(arch, warps))
+    width, thread_bytes = (
+        footprint.load_width_bytes,
+        footprint.step_load_bytes // (warps * arch.lanes),
+    )
+    if thread_bytes < width:
+        width = min(width, max(next_power_of_2(thread_bytes), 2))
     return Usage(
-        num_warps=footprint.num_warps,
-        registers=max(registers, 1),
-        spill_bytes=4 * max(round(_SQUEEZE * wanted) - budget, 0),
-        shared_bytes=_likely_shared_bytes(footprint, arch),
-        tensor_columns=_tensor_columns(footprint, arch),
-        matrix_instruction=matrix_instruction(footprint, arch),
-        load_width_bytes=min(footprint.load_width_bytes, max(thread_bytes, 2)),
+        num_warps=warps,
+        registers=registers,
+        spill_bytes=spill_bytes,
+        shared_bytes=_likely_shared_bytes(footprint, arch, instruction, ahead),
+        tensor_columns=_likely_columns(dot) if dot and instruction == "tcgen05" else 0,
+        matrix_instruction=instruction,
+        load_width_bytes=width,
         compiled=False,
     )
 
@@ -64,8 +67,11 @@ def certain_obstacle(footprint: Footprint, arch: Architecture) -> str | None:
     """Why a config cannot launch. It rests on lower bounds, so it never rejects one that can."""
     if footprint.tile_elements > _MAX_TILE_ELEMENTS:
         return f"tile: has {footprint.tile_elements} elements, the limit is {_MAX_TILE_ELEMENTS}"
-    columns = _tensor_columns(footprint, arch)
-    return _exceeded(footprint.num_warps, least_shared_bytes(footprint, arch), columns, arch)
+    dot = footprint.dot
+    instruction = matrix_instruction(footprint, arch) if dot else None
+    columns = _tensor_columns(dot) if dot and instruction == "tcgen05" else 0
+    shared_bytes = _least_shared_bytes(footprint, arch, instruction)
+    return _exceeded(footprint.num_warps, shared_bytes, columns, arch)
 
 
 def certain_spill(footprint: Footprint, arch: Architecture) -> str | None:
@@ -74,7 +80,7 @@ def certain_spill(footprint: Footprint, arch: Architecture) -> str | None:
     if footprint.dot and matrix_instruction(footprint, arch) != "tcgen05":
         live_bytes += 4 * footprint.dot.m * footprint.dot.n
     live = live_bytes // (4 * footprint.num_warps * arch.lanes)
-    budget = _budget(footprint, arch)
+    budget = footprint.maxnreg or _budget(arch, footprint.num_warps, None, footprint.waves_per_eu)
     if live <= budget:
         return None
     return f"registers: the tile alone takes {live} a thread, the budget is {budget}, so it spills"
@@ -126,59 +132,63 @@ def pipelined(footprint: Footprint, arch: Architecture) -> bool:
 
 def least_shared_bytes(footprint: Footprint, arch: Architecture) -> int:
     """A lower bound, which tests hold against the compiler."""
+    return _least_shared_bytes(footprint, arch, matrix_instruction(footprint, arch))
+
+
+def _least_shared_bytes(footprint: Footprint, arch: Architecture, instruction: str | None) -> int:
     # A loop of one step may be folded away, and its pipeline with it.
-    if pipelined(footprint, arch) and footprint.steps > 1:
-        return _pipeline_bytes(footprint, arch) + footprint.store_buffer_bytes
+    if footprint.steps > 1 and (ahead := bytes_ahead(footprint, arch)):
+        return _pipeline_bytes(footprint, arch, instruction, ahead)
     # Without a pipeline, an operand can go straight to registers, unless it is read in place.
     dot = footprint.dot
-    return dot.n * dot.k * dot.item_bytes if dot and _reads_in_place(footprint, arch) else 0
+    return dot.n * dot.k * dot.item_bytes if dot and instruction in _READ_IN_PLACE else 0
 
 
-def _reads_in_place(footprint: Footprint, arch: Architecture) -> bool:
-    return matrix_instruction(footprint, arch) in ("wgmma", "tcgen05")
-
-
-def _pipeline_bytes(footprint: Footprint, arch: Architecture) -> int:
-    dot = footprint.dot
-    if dot is None:
-        # AMD's pipeline holds in registers what no dot reads.
-        return (footprint.stages - 1) * footprint.step_buffer_bytes * (arch.vendor == "nvidia")
-    # The stage being computed is in registers, unless the matrix units read it in place.
-    return (footprint.stages - 1 + _reads_in_place(footprint, arch)) * footprint.step_buffer_bytes
-
-
-def _likely_shared_bytes(footprint: Footprint, arch: Architecture) -> int:
-    dot = footprint.dot
-    if pipelined(footprint, arch):
-        buffers = _pipeline_bytes(footprint, arch) + footprint.store_buffer_bytes
-    else:
-        buffers = footprint.step_buffer_bytes if dot else 0
-    # A barrier for each stage of the TMA engine, or a partial result for each warp.
-    barriers = 8 * footprint.stages if dot and dot.tma else 0
-    partials = 4 * footprint.num_warps if footprint.tile_reductions else 0
-    return buffers + barriers + partials
-
-
-def _tensor_columns(footprint: Footprint, arch: Architecture) -> int:
-    dot = footprint.dot
-    if dot is None or matrix_instruction(footprint, arch) != "tcgen05":
+def bytes_ahead(footprint: Footprint, arch: Architecture) -> int:
+    """The part of a step that is loaded ahead. Each operand is pipelined or not by itself."""
+    if footprint.stages == 1 or not (arch.async_copy or arch.vendor == "amd"):
         return 0
+    # Both vendors' pipelines leave out an operand whose loads are under 4 bytes.
+    if footprint.load_width_bytes >= 4:
+        return footprint.step_buffer_bytes
+    return footprint.wide_buffer_bytes
+
+
+def _pipeline_bytes(
+    footprint: Footprint, arch: Architecture, instruction: str | None, ahead: int
+) -> int:
+    if footprint.dot is None and arch.vendor == "amd":
+        # AMD's pipeline holds in registers what no dot reads.
+        return 0
+    # The stage being computed is in registers, unless the matrix units read it in place.
+    buffers = footprint.stages - 1 + (instruction in _READ_IN_PLACE)
+    beside = footprint.store_buffer_bytes + footprint.exchange_bytes
+    # An operand outside the pipeline takes one buffer, unless it can go to tensor memory.
+    rest = 0 if instruction == "tcgen05" else footprint.step_buffer_bytes - ahead
+    return buffers * ahead + rest + beside
+
+
+def _likely_shared_bytes(
+    footprint: Footprint, arch: Architecture, instruction: str | None, ahead: int
+) -> int:
+    dot = footprint.dot
+    buffers = _pipeline_bytes(footprint, arch, instruction, ahead) if ahead else 0
+    if dot is None:
+        # A partial result for each warp.
+        return buffers + 4 * footprint.num_warps * (footprint.tile_reductions > 0)
+    if not ahead:
+        # AMD's operands take turns in one buffer.
+        larger = max(dot.m, dot.n) * dot.k * dot.item_bytes
+        buffers = larger if arch.vendor == "amd" else footprint.step_buffer_bytes
+    # A barrier for each stage of the TMA engine.
+    return buffers + 8 * footprint.stages * dot.tma
+
+
+def _tensor_columns(dot: Dot) -> int:
     return next_power_of_2(cdiv(dot.m, 128) * dot.n)
 
 
-def _budget(footprint: Footprint, arch: Architecture) -> int:
-    return register_budget(arch, footprint.num_warps, footprint.maxnreg, footprint.waves_per_eu)
-
-
-def _wanted_registers(footprint: Footprint, arch: Architecture) -> int:
-    threads = footprint.num_warps * arch.lanes
-    dot = footprint.dot
-    if dot is None:
-        return round(16 + 1.2 * footprint.working_bytes / 4 / threads)
-    accumulators = dot.m * dot.n / threads
-    if dot.tma:
-        # Descriptors need no pointers and no masks.
-        return round(30 + accumulators)
-    base, per_accumulator, per_load = _DOT_REGISTERS[matrix_instruction(footprint, arch)]
-    loads = footprint.step_buffer_bytes / footprint.load_width_bytes / threads
-    return round(base + per_accumulator * accumulators + per_load * loads)
+def _likely_columns(dot: Dot) -> int:
+    """A flattened loop has two accumulators, where they fit: one fills while one is stored."""
+    columns = _tensor_columns(dot)
+    return 2 * columns if dot.tma and dot.pieces == 1 and 2 * columns <= TENSOR_COLUMNS else columns

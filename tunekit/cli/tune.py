@@ -38,7 +38,9 @@ def tune(
     ] = "auto",
     trials: Annotated[
         int | None,
-        Option(metavar="N", help=f"Configs to evaluate. Default: {DEFAULT_TRIALS}; all for grid."),
+        Option(
+            metavar="N", help=f"Configs to evaluate. Default: up to {DEFAULT_TRIALS}; all for grid."
+        ),
     ] = None,
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Time for each shape's search.")

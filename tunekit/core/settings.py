@@ -10,6 +10,8 @@ from tunekit.core.errors import InputError, choose, quote, whole_number
 MODES = ("auto", "measure", "model")
 SAMPLERS = ("guided", "tpe", "random", "grid")
 DEFAULT_TRIALS = 48
+# A search that may end early never does so before this many.
+FEWEST_TRIALS = 16
 
 
 class Settings(Struct, frozen=True, kw_only=True):

@@ -3,10 +3,10 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tunekit.core.config import Config
-from tunekit.core.settings import Settings
+from tunekit.core.settings import FEWEST_TRIALS, Settings
 from tunekit.core.space import Space
 from tunekit.core.trial import Timing, Trial
 from tunekit.evaluate.base import Evaluator
@@ -25,13 +25,16 @@ class Search:
         pruned: Mapping[Config, Trial],
         predicted_us: Mapping[Config, float],
         settings: Settings,
+        starts: Sequence[Config] = (),
     ) -> None:
+        """`starts` are configs for the guided sampler to try early."""
         self.evaluated: dict[Config, Trial] = {}
         self._pruned = pruned
         self._settings = settings
         self._candidates = candidates = {config for config in space.configs if config not in pruned}
         self.budget = min(settings.trial_budget or len(candidates), len(candidates))
-        self._proposer = Proposer(space, candidates, predicted_us, settings.sampler, settings.seed)
+        self._proposer = Proposer(space, candidates, predicted_us, settings, starts)
+        self._may_settle = settings.trials is None and bool(predicted_us)
         # The baselines that each confirmed config was last timed beside.
         self._confirmed: dict[Config, dict[str, Timing]] = {}
 
@@ -97,8 +100,13 @@ class Search:
             if works and left_s <= 0:
                 return
             while unasked and under_way < min(self.budget - spent, evaluator.width):
+                # What is under way still finishes, and may give a reason to go on.
+                if self._may_settle and spent >= FEWEST_TRIALS and self._proposer.settled():
+                    break
                 evaluator.submit(self._proposer.ask())
                 unasked, under_way = unasked - 1, under_way + 1
+            if not under_way:
+                return
             trial = evaluator.collect(min(left_s, 3600) if works else None)
             if trial is not None:
                 self.evaluated[trial.config] = trial

@@ -1,6 +1,6 @@
 """Optuna's ask and tell, made to give each config once and never a pruned one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,12 @@ import optuna
 from optuna.trial import TrialState
 
 from tunekit.core.config import Config
+from tunekit.core.settings import Settings
 from tunekit.core.space import Space
 from tunekit.core.trial import Trial
-from tunekit.search.samplers import GuidedSampler, Lattice, ListSampler, OrderedSampler
+from tunekit.search.guide import Guide
+from tunekit.search.lattice import Lattice
+from tunekit.search.samplers import GuideSampler, ListSampler, OrderedSampler, distributions
 
 
 def create_study(**arguments: Any) -> optuna.Study:
@@ -29,10 +32,12 @@ class Proposer:
         space: Space,
         candidates: Collection[Config],
         predicted_us: Mapping[Config, float],
-        sampler: str,
-        seed: int,
+        settings: Settings,
+        starts: Sequence[Config],
     ) -> None:
+        sampler, seed = settings.sampler, settings.seed
         self._lattice = lattice = Lattice(space)
+        self._distributions = distributions(lattice)
         self._open = np.array([config in candidates for config in space.configs])
         self._running: dict[Config, optuna.Trial] = {}
         self._times_us: dict[int, float] = {}
@@ -41,10 +46,9 @@ class Proposer:
         if sampler == "tpe":
             engine = optuna.samplers.TPESampler(seed=seed)
         elif sampler == "guided":
-            # Configs with no prediction come last.
-            worst = 10 * max(predicted_us.values(), default=1.0)
-            prior = np.array([predicted_us.get(config, worst) for config in space.configs])
-            engine = GuidedSampler(lattice, self._open, prior if predicted_us else None, seed)
+            predicted = np.array([predicted_us.get(config, np.inf) for config in space.configs])
+            guide = Guide(lattice, predicted, [lattice.positions[c] for c in starts], seed)
+            engine = GuideSampler(lattice, self._open, guide)
         else:
             engine = OrderedSampler(lattice, self._open, seed if sampler == "random" else None)
 
@@ -53,7 +57,7 @@ class Proposer:
     def ask(self) -> Config:
         """A candidate that has not been proposed. There must be one left."""
         lattice = self._lattice
-        trial = self._study.ask(lattice.distributions)
+        trial = self._study.ask(self._distributions)
         position = lattice.position(trial.params)
         if position is None or not self._open[position]:
             # TPE repeats itself and falls into holes. Answer it, and try the nearest new config.
@@ -64,10 +68,15 @@ class Proposer:
             steps = lattice.distances(lattice.point(trial.params))
             position = int(np.where(self._open, steps, np.inf).argmin())
             self._study.enqueue_trial(lattice.params(position))
-            trial = self._study.ask(lattice.distributions)
+            trial = self._study.ask(self._distributions)
         self._open[position] = False
         self._running[lattice.configs[position]] = trial
         return lattice.configs[position]
+
+    def settled(self) -> bool:
+        """Whether the sampler holds that more trials are unlikely to pay."""
+        engine = self._study.sampler
+        return isinstance(engine, ListSampler) and engine.settled()
 
     def replay(self, result: Trial) -> None:
         """Learn of a candidate's trial from an earlier run, as if it had been asked for."""
@@ -77,7 +86,7 @@ class Proposer:
         if isinstance(engine, ListSampler):
             engine.take(position)
         self._study.enqueue_trial(lattice.params(position))
-        self._running[result.config] = self._study.ask(lattice.distributions)
+        self._running[result.config] = self._study.ask(self._distributions)
         self.tell(result)
 
     def tell(self, result: Trial) -> None:

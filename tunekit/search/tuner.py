@@ -10,8 +10,7 @@ from tunekit.core.settings import Settings
 from tunekit.core.trial import Trial
 from tunekit.core.version import VERSION
 from tunekit.evaluate.machine import Machine
-from tunekit.model.assess import assess
-from tunekit.search import identity
+from tunekit.search import identity, prior
 from tunekit.search.history import History
 from tunekit.search.loop import Search
 from tunekit.search.storage import Storage
@@ -31,10 +30,13 @@ class Tuner:
         self._evaluator = machine.evaluator(task)
         space = task.space()
         self._space_size = len(space.configs)
-        verdicts = [assess(task, config) for config in space.configs if task.kernel.footprint]
-        pruned = {v.config: v.as_pruned() for v in verdicts if v.objection and settings.prune}
-        predicted_us = {v.config: v.predicted_us for v in verdicts if v.predicted_us}
-        self._search = Search(space, pruned, predicted_us, settings)
+        pruned, predicted_us = prior.forecast(task, space.configs, settings.prune)
+        starts = []
+        # A modeled study must not depend on what the store holds.
+        if settings.sampler == "guided" and self._evaluator.source == "measured":
+            candidates = [config for config in space.configs if config not in pruned]
+            starts = prior.starts(task, candidates, predicted_us)
+        self._search = Search(space, pruned, predicted_us, settings, starts)
         self._complete = False
         self.history: History | None = None
         if storage:

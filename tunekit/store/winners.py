@@ -7,6 +7,7 @@ a killed one loses nothing, and a look-up reads one folder however many winners 
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -130,6 +131,27 @@ def in_bucket(kernel: str, device: str, bucket: Problem) -> list[Winner]:
 def everything() -> list[Winner]:
     found = read_all(home() / "winners", "*/*.json")
     return sorted(found, key=lambda w: (w.device, w.kernel, w.problem.dtype, w.problem.shape))
+
+
+def nearby(kernel: str, device: str, problem: Problem, doublings: float) -> list[Winner]:
+    """A built-in kernel's winners for problems that differ only in shape, the nearest first.
+
+    Each shape comes once, with the user's winner rather than a shipped one.
+    """
+    wanted = (kernel, device, problem.dtype, problem.options, len(problem.shape))
+    by_shape = {
+        w.problem.shape: w
+        for w in (*shipped(device), *everything())
+        if (w.kernel, w.device, w.problem.dtype, w.problem.options, len(w.problem.shape)) == wanted
+        and w.code is None
+        and min(w.problem.shape) > 0
+    }
+
+    def distance(shape: tuple[int, ...]) -> float:
+        pairs = zip(shape, problem.shape, strict=True)
+        return sum(abs(math.log2(a) - math.log2(b)) for a, b in pairs)
+
+    return [by_shape[s] for s in sorted(by_shape, key=distance) if distance(s) <= doublings]
 
 
 def clear() -> int:

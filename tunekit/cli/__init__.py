@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tunekit.cli import bench, calibrate, devices, explain, store, tune
+from tunekit.cli import bench, calibrate, devices, explain, replay, store, tune
 from tunekit.cli.console import note
 from tunekit.core.errors import InputError, TunekitError
 
@@ -16,9 +16,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (tune.tune, explain.explain, devices.occupancy, devices.devices, bench.bench):
+for command in (
+    tune.tune,
+    explain.explain,
+    devices.occupancy,
+    devices.devices,
+    bench.bench,
+    calibrate.calibrate,
+    replay.replay,
+):
     app.command()(command)
-app.command()(calibrate.calibrate)
 app.add_typer(store.app, name="store")
 
 

@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from tunekit import nn, ops
     from tunekit.decorator import autotune
     from tunekit.nn import patch, unpatch
+    from tunekit.search.guided import GuidedSampler
 
 __all__ = [
     "Config",
+    "GuidedSampler",
     "InputError",
     "Interrupted",
     "Kernel",
@@ -39,11 +41,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The parts that need torch load when they are first used."""
+    """The parts that need torch or Optuna load when they are first used."""
     if name in ("nn", "ops"):
         return importlib.import_module(f"tunekit.{name}")
     if name == "autotune":
         return importlib.import_module("tunekit.decorator").autotune
+    if name == "GuidedSampler":
+        return importlib.import_module("tunekit.search.guided").GuidedSampler
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("tunekit.nn"), name)
     raise AttributeError(f"module 'tunekit' has no attribute {name!r}")

@@ -25,7 +25,8 @@ KNOBS: dict[str, Domain] = {
     "SPLIT_STORE": FLAG,
     "programs_per_sm": Count(1, 32, nullable=True),
 }
-_NOT_PERSISTENT: dict[str, Value] = {"EXTRA_N": 0, "SPLIT_STORE": False, "programs_per_sm": None}
+NOT_PERSISTENT: dict[str, Value] = {"EXTRA_N": 0, "SPLIT_STORE": False, "programs_per_sm": None}
+FEWEST_SPLIT_STEPS = 4
 
 
 def _no_tma(problem: Problem, device: Device) -> str | None:
@@ -46,8 +47,8 @@ def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
     if _parts_bytes(problem, config.count("SPLIT_K")) > MAX_SCRATCH_BYTES:
         return f"SPLIT_K would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
     if config["variant"] == "tiled":
-        plain = all(config[name] == value for name, value in _NOT_PERSISTENT.items())
-        return None if plain else f"{', '.join(_NOT_PERSISTENT)} are knobs of variant=persistent"
+        plain = all(config[name] == value for name, value in NOT_PERSISTENT.items())
+        return None if plain else f"{', '.join(NOT_PERSISTENT)} are knobs of variant=persistent"
     extra = config.count("EXTRA_N")
     if extra and (extra >= config.count("BLOCK_N") or config["SPLIT_STORE"]):
         return "EXTRA_N must be less than BLOCK_N, and splits the store by itself"
@@ -59,32 +60,43 @@ def space(problem: Problem, device: Device) -> Space:
     return Space.of(list(_configs(problem, device)))
 
 
-def _configs(problem: Problem, device: Device) -> Iterator[Config]:
-    k = problem.shape[2]
-    matrix_units = unit(problem, device) != "fp32" and device.arch.matrix_instruction is not None
+def has_matrix_units(problem: Problem, device: Device) -> bool:
+    return unit(problem, device) != "fp32" and device.arch.matrix_instruction is not None
+
+
+def pipelines(problem: Problem, device: Device) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The values of BLOCK_K and of num_stages."""
     # Rows of 64 to 512 bytes suit the matrix units. A dot on the vector units is unrolled
     # along K, so there a deep step only costs registers and compile time.
     depths = powers_of_2(64 // problem.item_bytes, 512 // problem.item_bytes)
-    depths = depths if matrix_units else (16, 32)
-    depths = tuple(depth for depth in depths if depth <= next_power_of_2(k)) or (16,)
-    # AMD's pipeline gains nothing past three stages.
-    stage_counts: tuple[int, ...] = (1, 2, 3) if device.arch.vendor == "amd" else (2, 3, 4, 5, 6)
+    depths = depths if has_matrix_units(problem, device) else (16, 32)
+    depths = tuple(depth for depth in depths if depth <= next_power_of_2(problem.shape[2])) or (16,)
     if not can_pipeline(device.arch, max(load_widths(problem))):
-        stage_counts = (1,)
+        return depths, (1,)
+    # AMD's pipeline gains nothing past three stages.
+    return depths, (1, 2, 3) if device.arch.vendor == "amd" else (2, 3, 4, 5, 6)
+
+
+def largest_step_bytes(device: Device) -> int:
+    """A larger step leaves no room for a pipeline."""
+    return max(device.arch.shared_per_sm_bytes // 3, 65536)
+
+
+def _configs(problem: Problem, device: Device) -> Iterator[Config]:
+    k = problem.shape[2]
+    depths, stage_counts = pipelines(problem, device)
     [(cap, cap_values)] = cap_knob(device).items()
 
-    for block_m, block_n, warps in _tile_shapes(problem, device, matrix_units):
+    for block_m, block_n, warps in tile_shapes(problem, device):
         accumulators = block_m * block_n // (warps * device.arch.lanes)
         caps = [
             value
             for value in cap_values
             if cap_matters(Config({"num_warps": warps, cap: value}), accumulators, device)
         ]
-        schedules = list(_schedules(problem, device, block_m, block_n, warps, matrix_units))
+        schedules = list(_schedules(problem, device, block_m, block_n, warps))
         for block_k, stages, value in itertools.product(depths, stage_counts, caps):
-            # A larger step leaves no room for a pipeline.
-            step_bytes = (block_m + block_n) * block_k * problem.item_bytes
-            if step_bytes > max(device.arch.shared_per_sm_bytes // 3, 65536):
+            if (block_m + block_n) * block_k * problem.item_bytes > largest_step_bytes(device):
                 continue
             tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k}
             compiler = {"num_warps": warps, "num_stages": stages, cap: value}
@@ -92,7 +104,7 @@ def _configs(problem: Problem, device: Device) -> Iterator[Config]:
                 steps = cdiv(k, block_k * schedule.count("SPLIT_K"))
                 # Stages past the last step stay empty, and a split needs steps to be worth it.
                 if stages > max(steps + 1, stage_counts[0]) or (
-                    schedule["SPLIT_K"] != 1 and steps < 4
+                    schedule["SPLIT_K"] != 1 and steps < FEWEST_SPLIT_STEPS
                 ):
                     continue
                 # A cap pays only by making room for another program on the SM.
@@ -100,10 +112,10 @@ def _configs(problem: Problem, device: Device) -> Iterator[Config]:
                     yield Config(variant=variant, **tile, **schedule, **compiler)
 
 
-def _tile_shapes(
-    problem: Problem, device: Device, matrix_units: bool
-) -> Iterator[tuple[int, int, int]]:
+def tile_shapes(problem: Problem, device: Device) -> Iterator[tuple[int, int, int]]:
+    """BLOCK_M, BLOCK_N and num_warps."""
     m, n, _ = problem.shape
+    matrix_units = has_matrix_units(problem, device)
     # Sides under 64 waste bandwidth, and are for outputs too small to fill the chip otherwise.
     smallest = 64 if matrix_units and count_tiles(problem, 64, 64) >= 4 * device.sms else 16
     largest = 256 if matrix_units else 128
@@ -120,26 +132,62 @@ def _tile_shapes(
             yield block_m, block_n, warps
 
 
+def can_persist(problem: Problem, device: Device) -> bool:
+    return has_matrix_units(problem, device) and not _no_tma(problem, device)
+
+
+def extras(problem: Problem, block_m: int, block_n: int, warps: int) -> tuple[int, ...]:
+    """A second dot must keep the accumulators in registers, and its tile must be worth the step."""
+    fits = block_m >= 64 and 64 <= block_n <= 128 and block_m * block_n <= 128 * 32 * warps
+    return (0, block_n // 2) if fits and problem.shape[1] > block_n else (0,)
+
+
+def can_halve(area: int, extra: int) -> bool:
+    """Only a large tile's staging buffer is worth halving."""
+    return area >= 128 * 128 and not extra
+
+
+def residents(device: Device, area: int, tiles: int) -> tuple[int, ...]:
+    """Only a small tile fits twice."""
+    return (1, 2) if tiles > device.sms and area <= 128 * 128 else (1,)
+
+
+def groups(
+    problem: Problem, device: Device, height: int, width: int, tiles: int
+) -> tuple[int, ...]:
+    """The values of GROUP_M."""
+    m, n, _ = problem.shape
+    if m <= height or n <= width:
+        return (1,)
+    # In a single wave, neighbours should share a panel of the larger operand: it is up to a
+    # fifth faster on an H100. With more waves the best order also depends on what stays in L2.
+    if tiles <= device.sms:
+        return (8,) if n > m else (1,)
+    return (1, 8, 16) if m > 8 * height else (1, 8)
+
+
+def splits(problem: Problem, device: Device, tiles: int) -> list[int]:
+    """The values of SPLIT_K: 1, and as many as fill one, two or three waves."""
+    if tiles >= 0.85 * device.sms:
+        return [1]
+    counts = sorted({1, *(min(waves * device.sms // tiles, 64) for waves in (1, 2, 3))})
+    return [count for count in counts if _parts_bytes(problem, count) <= MAX_SCRATCH_BYTES]
+
+
 def _schedules(
-    problem: Problem, device: Device, block_m: int, block_n: int, warps: int, matrix_units: bool
+    problem: Problem, device: Device, block_m: int, block_n: int, warps: int
 ) -> Iterator[tuple[str, Config]]:
     """The ways to hand tiles of this shape to programs."""
     for order in _orders(problem, device, block_m, block_n):
-        yield "tiled", order.replace(**_NOT_PERSISTENT)
-    if not matrix_units or warps < 4 or _no_tma(problem, device):
+        yield "tiled", order.replace(**NOT_PERSISTENT)
+    if warps < 4 or not can_persist(problem, device):
         return
-    n, area = problem.shape[1], block_m * block_n
-    # A second dot must keep the accumulators in registers, and its tile must be worth the step.
-    widen = block_m >= 64 and 64 <= block_n <= 128 and area <= 128 * 32 * warps and n > block_n
-    for extra in (0, block_n // 2) if widen else (0,):
-        # Only a large tile's staging buffer is worth halving, and only a small one fits twice.
-        halves = (False, True) if area >= 128 * 128 and not extra else (False,)
-        for order, half in itertools.product(
-            _orders(problem, device, block_m, block_n + extra), halves
-        ):
-            tiles = order.count("SPLIT_K") * count_tiles(problem, block_m, block_n + extra)
-            twice = tiles > device.sms and block_m * (block_n + extra) <= 128 * 128
-            for resident in (1, 2) if twice else (1,):
+    for extra in extras(problem, block_m, block_n, warps):
+        width = block_n + extra
+        halves = (False, True) if can_halve(block_m * block_n, extra) else (False,)
+        for order, half in itertools.product(_orders(problem, device, block_m, width), halves):
+            tiles = order.count("SPLIT_K") * count_tiles(problem, block_m, width)
+            for resident in residents(device, block_m * width, tiles):
                 yield (
                     "persistent",
                     order.replace(EXTRA_N=extra, SPLIT_STORE=half, programs_per_sm=resident),
@@ -147,21 +195,10 @@ def _schedules(
 
 
 def _orders(problem: Problem, device: Device, height: int, width: int) -> Iterator[Config]:
-    """The orders of tiles, and the splits of K, for tiles of this size."""
-    m, n, _ = problem.shape
     tiles = count_tiles(problem, height, width)
-    grid = m > height and n > width
-    # In a single wave, neighbours should share a panel of the larger operand: it is up to a
-    # fifth faster on an H100. With more waves the best order also depends on what stays in L2.
-    neighbourly = 8 if grid and n > m else 1
-    groups = (1, 8, 16) if m > 8 * height else (1, 8)
-    for group in groups if grid and tiles > device.sms else (neighbourly,):
-        yield Config(GROUP_M=group, SPLIT_K=1)
-    if tiles < 0.85 * device.sms:
-        # As many splits as fill one, two or three waves.
-        for splits in sorted({min(waves * device.sms // tiles, 64) for waves in (1, 2, 3)} - {1}):
-            if _parts_bytes(problem, splits) <= MAX_SCRATCH_BYTES:
-                yield Config(GROUP_M=neighbourly, SPLIT_K=splits)
+    for count in splits(problem, device, tiles):
+        for group in groups(problem, device, height, width, tiles):
+            yield Config(GROUP_M=group, SPLIT_K=count)
 
 
 def default(problem: Problem, device: Device) -> Config:
@@ -174,7 +211,7 @@ def default(problem: Problem, device: Device) -> Config:
         BLOCK_K=32,
         GROUP_M=8,
         SPLIT_K=1,
-        **_NOT_PERSISTENT,
+        **NOT_PERSISTENT,
         num_warps=4,
         num_stages=2 if device.arch.vendor == "amd" else 3,
         **no_cap(device),

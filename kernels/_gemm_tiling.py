@@ -1,5 +1,6 @@
 """How a config divides a GEMM among programs, and what that asks of the hardware."""
 
+import math
 from typing import NamedTuple
 
 from tunekit.core.arithmetic import cdiv
@@ -13,6 +14,7 @@ from tunekit.kernels._caps import cap_settings
 
 # Outputs for each program of the launch that adds split-K's parts.
 PARTS_BLOCK = 1024
+_LINE_BYTES = 128
 _ACTIVATION_OPS = {"none": 0, "relu": 2, "gelu": 30, "gelu_tanh": 8, "silu": 6}
 
 
@@ -128,6 +130,7 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
         tile_elements=max(height * width, height * depth, depth * width),
         dram_bytes=work(problem).dram_bytes,
         step_load_bytes=(rows + cols) * min(depth, k) * item,
+        step_wasted_bytes=_wasted_bytes(problem, rows, cols, min(depth, k)),
         tile_store_bytes=rows * cols * store_item,
         load_width_bytes=min(a_width, b_width),
         store_width_bytes=store_bytes,
@@ -187,6 +190,21 @@ def _transposing_bytes(problem: Problem, tiling: Tiling, device: Device) -> int:
     return 2 * side * tiling.depth * problem.item_bytes
 
 
+def _wasted_bytes(problem: Problem, rows: int, cols: int, depth: int) -> int:
+    """Loads fetch whole lines, which short runs and rows that start off a line do not fill."""
+    m, n, k = problem.shape
+    a_transposed, b_transposed = transposed(problem)
+    item, wasted = problem.item_bytes, 0
+    for runs, length, pitch in (
+        (depth, rows, m) if a_transposed else (rows, depth, k),
+        (cols, depth, k) if b_transposed else (depth, cols, n),
+    ):
+        piece = min(length * item, _LINE_BYTES)
+        overhang = max(piece - math.gcd(pitch * item, _LINE_BYTES), 0)
+        wasted += runs * cdiv(length * item, piece) * (_LINE_BYTES - piece + overhang)
+    return wasted
+
+
 def _adding(problem: Problem, tiling: Tiling, epilogue_ops: int) -> Footprint:
     m, n, _ = problem.shape
     outputs = problem.options.count("batch") * m * n
@@ -199,7 +217,7 @@ def _adding(problem: Problem, tiling: Tiling, epilogue_ops: int) -> Footprint:
         stages=1,
         tile_elements=PARTS_BLOCK,
         # The parts are mostly still in L2, but are written back in the end.
-        dram_bytes=2 * tiling.splits * outputs,
+        dram_bytes=4 * tiling.splits * outputs,
         step_load_bytes=4 * PARTS_BLOCK * tiling.splits // steps,
         tile_store_bytes=PARTS_BLOCK * problem.item_bytes,
         tile_vector_ops=PARTS_BLOCK * (tiling.splits + epilogue_ops),

@@ -1,5 +1,9 @@
 """The knobs of layernorm's backward pass, and what each config asks of the hardware."""
 
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
 from msgspec.structs import replace
 
 from tunekit.core.arithmetic import cdiv, next_power_of_2, powers_of_2
@@ -12,13 +16,15 @@ from tunekit.core.problem import Problem
 from tunekit.core.space import Count, Space
 from tunekit.kernels import _row_launches, _row_space
 from tunekit.kernels._caps import cap_knob, cap_matters, cap_settings, no_cap
-from tunekit.kernels._row_cost import held_columns
+from tunekit.kernels._row_cost import held_columns, reducing
 from tunekit.model.resources import can_pipeline
 
 KNOBS = {**_row_space.TILE_KNOBS, "programs_per_sm": Count(1, 32)}
 SUMS_WARPS = 8
 # Registers for each element of a tile: its two column sums, its weight, x and dy.
 _REGISTERS_EACH = 5
+# Past this many columns, the sums and the row no longer fit in registers together.
+_WIDEST_ROW = 8192
 
 
 def grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
@@ -53,6 +59,50 @@ def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
 
 
 def space(problem: Problem, device: Device) -> Space:
+    return Space.product(*_rules(problem, device))
+
+
+def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
+    """Tiles of 8 to 32 values a thread, on just enough programs to keep DRAM busy."""
+    knobs, allowed = _rules(problem, device)
+    rows, cols = problem.shape
+    width = access_bytes(problem.item_bytes, cols)
+    # The values that an SM works on at a time. A pipeline has more on their way.
+    wanted = (4096, 4096) if can_pipeline(device.arch, width) else (4096, 8192)
+    pieces = [(n, extra) for n in knobs["BLOCK_N"] for extra in knobs["EXTRA_N"]]
+    if cols <= _WIDEST_ROW:
+        pieces = [min((piece for piece in pieces if sum(piece) >= cols), key=sum)]
+    plain, tallest = default(problem, device), knobs["BLOCK_M"][-1]
+    for (block_n, extra), block_m in itertools.product(pieces, knobs["BLOCK_M"]):
+        values = block_m * block_n
+        counts = [n for n in knobs["programs_per_sm"] if wanted[0] <= n * values <= wanted[1]][:3]
+        if rows * cols < wanted[0] * device.sms or (block_m == 1 and values > wanted[1]):
+            counts = [1]
+        elif values < 1024:
+            counts = (counts or [8]) if block_m == tallest else []
+        for warps in knobs["num_warps"]:
+            per_thread = values // (warps * device.arch.lanes)
+            if per_thread > 32 or (per_thread < 8 and warps > 1):
+                continue
+            tile = plain.replace(BLOCK_M=block_m, BLOCK_N=block_n, EXTRA_N=extra, num_warps=warps)
+            stages = 4 if values * problem.item_bytes <= 8192 else 3
+            for count in () if _clashing(tile, width // problem.item_bytes, device) else counts:
+                ways = (tile.replace(programs_per_sm=count, num_stages=n) for n in (stages, 1))
+                yield from itertools.islice(filter(allowed, ways), 1)
+
+
+def _clashing(config: Config, run: int, device: Device) -> int:
+    """The columns whose weights get a layout of their own, to which the tile must change.
+
+    They are too few for a wide load by each thread. Those fewer than the threads are loaded again.
+    """
+    block_m, threads = config.count("BLOCK_M"), config.count("num_warps") * device.arch.lanes
+    pieces = (config.count("BLOCK_N"), config.count("EXTRA_N")) if block_m > 1 else ()
+    return sum(piece for piece in pieces if threads <= piece < min(threads * run, block_m * piece))
+
+
+def _rules(problem: Problem, device: Device) -> tuple[dict[str, Any], Callable[[Config], bool]]:
+    """Each knob's values, and which of their combinations are worth trying."""
     rows, cols = problem.shape
     whole_row = next_power_of_2(cols)
     lanes = device.arch.lanes
@@ -63,7 +113,7 @@ def space(problem: Problem, device: Device) -> Space:
         threads, resident = config.count("num_warps") * lanes, config.count("programs_per_sm")
         per_thread = block_m * block_n // threads
         # A row that fits is held whole, and every thread has a share of its second piece.
-        if block_n < cols <= 8192 or 0 < block_m * config.count("EXTRA_N") < threads:
+        if block_n < cols <= _WIDEST_ROW or 0 < block_m * config.count("EXTRA_N") < threads:
             return False
         busy = per_thread >= 4 or (threads == lanes and block_m >= min(rows, 64))
         # All programs must be resident at once, and there must be rows for them.
@@ -79,8 +129,7 @@ def space(problem: Problem, device: Device) -> Space:
             and unsupported(problem, config, device) is None
         )
 
-    # Past 8192 columns, the sums and the row no longer fit in registers together.
-    widths = (whole_row // 2, whole_row) if whole_row <= 8192 else (2048, 4096, 8192)
+    widths = (whole_row // 2, whole_row) if whole_row <= _WIDEST_ROW else (2048, 4096, 8192)
     knobs = {
         "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 64)),
         "BLOCK_N": [width for width in widths if width],
@@ -90,7 +139,7 @@ def space(problem: Problem, device: Device) -> Space:
         "num_warps": powers_of_2(1, 1024 // lanes),
         "num_stages": (1, 2, 3, 4),
     }
-    return Space.product({**knobs, **cap_knob(device)}, allowed)
+    return {**knobs, **cap_knob(device)}, allowed
 
 
 def default(problem: Problem, device: Device) -> Config:
@@ -111,6 +160,7 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
     warps = config.count("num_warps")
     threads = warps * device.arch.lanes
     columns = held_columns(block_m, block_n, threads * width // item)
+    shuffles, barriers = reducing(config, width // item, device)
     main = Footprint(
         num_warps=warps,
         programs=groups * chunks,
@@ -123,8 +173,13 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
         tile_store_bytes=steps * step_bytes + 8 * cols // chunks,
         load_width_bytes=width,
         store_width_bytes=width,
-        tile_vector_ops=14 * elements * steps,
+        tile_accesses=3 * steps * elements * item // width,
+        # Its weights.
+        tile_lookups=1,
+        tile_vector_ops=steps * (13 * elements + 2 * shuffles),
         tile_reductions=steps,
+        tile_barriers=steps * barriers,
+        tile_shuffled_bytes=8 * steps * block_m * _clashing(config, width // item, device),
         step_buffer_bytes=2 * elements * item,
         live_bytes=8 * elements,
         working_bytes=8 * elements,
@@ -134,20 +189,7 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
         step_accesses=3 * elements * item // width,
         **cap_settings(config),
     )
-    height, breadth = sums_tile(cols)
-    programs = 2 * cdiv(cols, breadth)
-    last = Footprint(
-        num_warps=SUMS_WARPS,
-        programs=programs,
-        tiles=programs,
-        steps=cdiv(groups, height),
-        stages=1,
-        tile_elements=height * breadth,
-        dram_bytes=0,
-        step_load_bytes=4 * min(height, groups) * breadth,
-        tile_store_bytes=breadth * item,
-        tile_reductions=1,
-    )
+    last = _adding(cols, groups, item)
     if chunks == 1:
         return replace(main, minor=(last,))
     first = replace(main, dram_bytes=2 * rows * cols * item, tile_store_bytes=8 * steps)
@@ -159,4 +201,25 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
         step_buffer_bytes=main.step_buffer_bytes + 8 * threads,
         exchange_bytes=min(4 * elements, 128 // item * threads) * exchanged,
         minor=(first, last),
+    )
+
+
+def _adding(cols: int, groups: int, item: int) -> Footprint:
+    height, breadth = sums_tile(cols)
+    programs, steps, wide = 2 * cdiv(cols, breadth), cdiv(groups, height), access_bytes(4, cols)
+    return Footprint(
+        num_warps=SUMS_WARPS,
+        programs=programs,
+        tiles=programs,
+        steps=steps,
+        stages=1,
+        tile_elements=height * breadth,
+        # The sums are mostly still in L2, but are written back in the end.
+        dram_bytes=4 * groups * cols,
+        step_load_bytes=4 * min(height, groups) * breadth,
+        tile_store_bytes=breadth * item,
+        tile_accesses=steps * height * breadth * 4 // wide,
+        tile_vector_ops=height * breadth * (6 * steps + 10),
+        tile_reductions=2,
+        tile_barriers=2,
     )

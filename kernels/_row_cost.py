@@ -19,12 +19,27 @@ def held_columns(block_m: int, block_n: int, reach: int) -> int:
     return block_n if reach <= block_n else min(reach, block_m * block_n)
 
 
+def reducing(config: Config, run: int, device: Device) -> tuple[int, int]:
+    """The instructions and the barriers of one sum over each row, if a load takes `run` values."""
+    lanes, pieces = device.arch.lanes, 2 if config["EXTRA_N"] else 1
+    threads, block_m = config.count("num_warps") * lanes, config.count("BLOCK_M")
+    block_n = config.count("BLOCK_N")
+    # The threads that share a row.
+    across = min(max(block_n // min(run, max(block_m * block_n // threads, 1)), 1), threads)
+    # A shuffle and an add for each halving, and a trip through shared memory between warps.
+    each = 2 * (min(across, lanes).bit_length() - 1) + 10 * (across > lanes)
+    return pieces * each * max(block_m * across, threads), pieces * (across > lanes)
+
+
 @dataclass(frozen=True)
 class RowCost:
-    """What a row kernel spends on each element."""
+    """What a row kernel spends. The instructions are counted from its machine code."""
 
+    # For each element, apart from loads and stores.
     vector_ops: int
     inputs: int = 1
+    # Sums and maxima over a row, and the rounds that they take one after another.
+    sums: int = 2
     reductions: int = 2
     # Vectors as long as a row, such as weights, that every program reads.
     shared_vectors: int = 0
@@ -46,20 +61,25 @@ class RowCost:
         warps, run = config.count("num_warps"), width // item
         columns = held_columns(block_m, block_n, warps * device.arch.lanes * run)
         vector_values = self.shared_vectors * columns
+        accesses = ((self.inputs + 1) * elements + vector_values) // run
         # A realigned tile has a second store for its edges, which also goes value by value.
-        accesses = (self.inputs + 1) * elements // run
-        accesses += elements + vector_values if realigned else vector_values // run
+        edges = (elements + vector_values) * bool(realigned)
         # A loop keeps a partial result for each load and reduction.
         carried = self.reductions * elements // run
         # A long loop that applies weights also keeps its first chunk.
         carried += elements * (self.shared_vectors > 0 and passes >= 4)
-        ops = self.vector_ops + 4 * (passes > 1) + 4 * bool(realigned)
+        # A loop widens and masks each value twice, and realigning tests each for the row's edges.
+        ops = self.vector_ops * (2 if passes > 1 else 1) + 6 * bool(realigned)
+        shuffles, barriers = reducing(config, run, device)
+        rounds = 2 if config["SPLIT"] else 1
+        reads = self.inputs * elements // run
+        stages = config.count("num_stages") if passes > 1 else 1
         main = Footprint(
             num_warps=warps,
             programs=programs,
             tiles=programs,
             steps=2 * passes if passes > 1 else 1,
-            stages=config.count("num_stages") if passes > 1 else 1,
+            stages=stages,
             tile_elements=elements,
             dram_bytes=((self.inputs + 1) * rows + self.shared_vectors) * cols * item,
             step_load_bytes=self.inputs * tile_bytes // passes,
@@ -67,8 +87,10 @@ class RowCost:
             load_width_bytes=width,
             store_width_bytes=width,
             tile_reread_bytes=self.inputs * tile_bytes if passes > 1 else 0,
-            tile_vector_ops=elements * passes * ops,
-            tile_reductions=self.reductions * min(passes, 2),
+            tile_accesses=passes * (accesses + edges + reads * (passes > 1)),
+            tile_vector_ops=elements * passes * ops + rounds * self.sums * shuffles,
+            tile_reductions=rounds * self.reductions,
+            tile_barriers=rounds * self.reductions * barriers,
             step_buffer_bytes=(self.inputs * block_m + staged_vectors) * block_n * item,
             # The compiler may keep 16-bit inputs packed, but tends to widen them once.
             # A split row's chunk streams through, and need not be held at all.
@@ -78,10 +100,20 @@ class RowCost:
             vector_bytes=4 * vector_values,
             thread_rows=elements // columns,
             step_accesses=accesses,
+            step_edges=edges,
             **cap_settings(config),
         )
         if not config["SPLIT"]:
             return main
         input_bytes = self.inputs * rows * cols * item
-        again = input_bytes if 2 * input_bytes > device.l2_bytes else 0
-        return replace(main, minor=(replace(main, dram_bytes=again, tile_store_bytes=8),))
+        again = max(input_bytes - device.l2_bytes // 4, 0)
+        first = replace(
+            main,
+            dram_bytes=again,
+            tile_store_bytes=8,
+            tile_accesses=reads,
+            tile_vector_ops=elements * ops + self.sums * shuffles,
+            tile_reductions=self.reductions,
+            tile_barriers=self.reductions * barriers,
+        )
+        return replace(main, minor=(first,))

@@ -1,5 +1,9 @@
 """The row kernels' knobs, and the configs worth searching."""
 
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
 from tunekit.core.arithmetic import cdiv, next_power_of_2, powers_of_2
 from tunekit.core.config import Config
 from tunekit.core.device import Device
@@ -47,6 +51,44 @@ def unsupported(problem: Problem, config: Config, device: Device) -> str | None:
 
 
 def space(problem: Problem, device: Device) -> Space:
+    return Space.product(*_rules(problem, device))
+
+
+def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
+    """Tiles that give a thread 8 to 32 values, or 64 of a row that it holds whole."""
+    knobs, allowed = _rules(problem, device)
+    cols, plain = problem.shape[1], default(problem, device)
+    for block_n, extra, block_m, warps in itertools.product(
+        *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
+    ):
+        whole, per_thread = (
+            block_n + extra >= cols,
+            block_m * block_n // (warps * device.arch.lanes),
+        )
+        if block_m == 1:
+            likely = 8 <= per_thread <= (64 if whole else 32)
+        else:
+            # Several rows need no more warps than it takes to fill an SM.
+            likely = whole and warps <= 4 and 16 <= per_thread <= 32
+        # A matrix may be too small to give even one warp as much.
+        likely = likely or (
+            whole and warps == 1 and block_m == knobs["BLOCK_M"][-1] and per_thread < 16
+        )
+        if not likely or (extra and not block_n < cols <= block_n + extra):
+            continue
+        tile = plain.replace(BLOCK_M=block_m, BLOCK_N=block_n, EXTRA_N=extra, num_warps=warps)
+        aligned = tile.replace(REALIGN=knobs["REALIGN"][-1])
+        ways = [tile, aligned] if whole else [aligned] * (warps >= 8)
+        # A pipeline costs registers, which realigning has already taken.
+        if not whole and warps >= 8 and per_thread == 16 and not aligned["REALIGN"]:
+            ways.append(tile.replace(num_stages=4))
+        if not whole and warps <= 8 and per_thread > 8 and knobs["SPLIT"][-1]:
+            ways.append(tile.replace(SPLIT=True))
+        yield from filter(allowed, dict.fromkeys(ways))
+
+
+def _rules(problem: Problem, device: Device) -> tuple[dict[str, Any], Callable[[Config], bool]]:
+    """Each knob's values, and which of their combinations are worth trying."""
     rows, cols = problem.shape
     whole_row = next_power_of_2(cols)
     lanes = device.arch.lanes
@@ -89,7 +131,7 @@ def space(problem: Problem, device: Device) -> Space:
         "num_warps": powers_of_2(1, 1024 // lanes),
         "num_stages": (1, 2, 3, 4),
     }
-    return Space.product({**knobs, **cap_knob(device)}, allowed)
+    return {**knobs, **cap_knob(device)}, allowed
 
 
 def default(problem: Problem, device: Device) -> Config:

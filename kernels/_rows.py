@@ -12,7 +12,7 @@ from tunekit.core.kernel import Kernel
 from tunekit.core.problem import Problem
 from tunekit.core.space import FLAG
 from tunekit.kernels._row_cost import RowCost
-from tunekit.kernels._row_space import TILE_KNOBS, default, space, unsupported
+from tunekit.kernels._row_space import TILE_KNOBS, default, shortlist, space, unsupported
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,6 +59,7 @@ def kernel(cost: RowCost, **parts: Any) -> Kernel:
         **SHAPES,
         knobs={**TILE_KNOBS, "SPLIT": FLAG, "REALIGN": FLAG},
         space=space,
+        shortlist=shortlist,
         default=default,
         footprint=cost.footprint,
         unsupported=unsupported,

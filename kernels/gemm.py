@@ -2,7 +2,7 @@
 
 It does 2MNK flops on MK + KN + MN elements. `layout` says whether A and B are stored as they
 are (n) or transposed (t); `nn.Linear` is `nt`. The _gemm_* modules hold the Triton programs,
-their epilogue, a config's tiling and footprint, and the search space.
+their epilogue, a config's tiling and footprint, the search space and its shortlist.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from tunekit.core.space import FLAG, Count, OneOf
 from tunekit.kernels import _gemm_space
 from tunekit.kernels._gemm_epilogue import gemm_add_parts
 from tunekit.kernels._gemm_programs import gemm_persistent, gemm_tiled
+from tunekit.kernels._gemm_shortlist import shortlist
 from tunekit.kernels._gemm_tiling import (
     PARTS_BLOCK,
     Tiling,
@@ -230,6 +231,7 @@ KERNEL = Kernel(
     work=work,
     launches=launches,
     space=_gemm_space.space,
+    shortlist=shortlist,
     default=_gemm_space.default,
     footprint=footprint,
     unsupported=_gemm_space.unsupported,

@@ -225,7 +225,7 @@ def work(problem: Problem) -> Work:
 
 
 KERNEL = _rows.kernel(
-    _row_cost.RowCost(vector_ops=14, shared_vectors=2),
+    _row_cost.RowCost(vector_ops=10, sums=3, shared_vectors=2),
     name="layernorm",
     operands=operands,
     reference=reference,

@@ -241,6 +241,7 @@ KERNEL = Kernel(
     work=work,
     launches=launches,
     space=_space.space,
+    shortlist=_space.shortlist,
     default=_space.default,
     footprint=_space.footprint,
     unsupported=_space.unsupported,

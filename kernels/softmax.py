@@ -148,7 +148,7 @@ def work(problem: Problem) -> Work:
 
 
 KERNEL = _rows.kernel(
-    _row_cost.RowCost(vector_ops=12),
+    _row_cost.RowCost(vector_ops=8),
     name="softmax",
     operands=operands,
     reference=reference,

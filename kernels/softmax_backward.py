@@ -119,7 +119,7 @@ def work(problem: Problem) -> Work:
 
 
 KERNEL = _rows.kernel(
-    _row_cost.RowCost(vector_ops=8, inputs=2, reductions=1),
+    _row_cost.RowCost(vector_ops=6, inputs=2, sums=1, reductions=1),
     name="softmax_backward",
     operands=operands,
     prepare=prepare,

@@ -1,6 +1,6 @@
 """Measure sweeps on the local GPU into studies/sweeps/DEVICE/PART/. Those there already are kept.
 
-python scripts/record_sweeps.py fit|held-out [PATTERN]...
+python -m scripts.record_sweeps fit|held-out [PATTERN]...
 
 A space of up to 750 configs is covered whole. Of a larger one, a sweep takes a random 5%, the
 model's favourites, and then in rounds the nearest neighbours of the fastest so far. The random
@@ -25,7 +25,7 @@ from tunekit.core.config import parse_pairs
 from tunekit.core.kernel import Task
 from tunekit.evaluate.machine import Machine
 from tunekit.evaluate.measured import Measured
-from tunekit.model.assess import ranking
+from tunekit.model.assess import picks, ranking
 from tunekit.search.tuner import versions
 from tunekit.store import naming
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
@@ -66,7 +66,7 @@ class Sweep:
         self.ranked, self.trials = ranked, {}
         self.whole = len(ranked) <= WHOLE
         self.sample = ranked if self.whole else [config for config in ranked if drawn(config)]
-        self.favourites = ranked[:FAVOURITES]
+        self.favourites = picks(task) + ranked[:FAVOURITES]
         seen = collections.Counter()
         for config in [] if self.whole else ranked[: len(ranked) // 2]:
             seen[shape := tile(task, config)] += 1

@@ -2,12 +2,12 @@ import pytest
 
 from tests.support import make_task
 from tunekit.explain import complete, explain
-from tunekit.model.assess import ranking
+from tunekit.model.assess import picks
 
 
 def test_knobs_left_out_take_the_models_pick():
     task = make_task("gemm")
-    assert complete(task, {}) == ranking(task, task.space())[0].config
+    assert complete(task, {}) == picks(task)[0]
     tiled = complete(task, {"variant": "tiled", "num_stages": 9})
     assert (tiled["num_stages"], tiled["programs_per_sm"]) == (9, None)
 

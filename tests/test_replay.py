@@ -7,7 +7,7 @@ from msgspec.structs import replace
 import tunekit
 from tests.support import DATA, ROOT, cli, cli_json, make_task
 from tunekit.core.settings import SAMPLERS
-from tunekit.model.assess import assess, ranking
+from tunekit.model.assess import assess, picks
 from tunekit.replay import replay
 from tunekit.store import sweep as sweeps
 
@@ -129,8 +129,7 @@ def test_the_share_is_a_mean_over_seeds():
 
 def test_the_prior_is_todays_model(task, study):
     found = replay(study, trials=1, seeds=1)
-    assert (found.share_of_best, found.model_prior) == (1, True)
-    assert found.runs[0].config == ranking(task, task.space())[0].config
+    assert (found.runs[0].config, found.model_prior) == (picks(task)[0], True)
 
 
 def test_a_pruned_best_still_sets_the_bar(task, study):

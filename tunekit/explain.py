@@ -12,7 +12,7 @@ from tunekit.core.kernel import Task
 from tunekit.core.problem import Problem
 from tunekit.core.trial import Resources
 from tunekit.evaluate.pool import Build
-from tunekit.model.assess import Assessment, assess, ranking
+from tunekit.model.assess import Assessment, assess, picks, ranking
 from tunekit.model.latency import Bound, Prediction
 from tunekit.model.occupancy import fit
 from tunekit.model.resources import Usage, pipelined
@@ -37,6 +37,10 @@ class Explanation(Struct, frozen=True, kw_only=True):
     predicted_us: float | None
     bound: Bound | None
     limits_us: dict[Bound, float] | None
+    # Where the time goes: they add up to the prediction.
+    parts_us: dict[str, float] | None
+    # False where the card's rates are assumed from its datasheet.
+    calibrated: bool
     programs: int
     waves: float | None
     load_width_bytes: int
@@ -50,10 +54,10 @@ def complete(task: Task, given: Mapping[str, Value]) -> Config:
     """`given`, with the other knobs from the model's best config among the most similar."""
     kernel = task.kernel
     knobs = kernel.parse_knobs(given, task.device)
-    verdicts = ranking(task, task.space())
+    ranked = picks(task)[:1] + [verdict.config for verdict in ranking(task, task.space())]
     # The sort is stable, so the model's order decides among equally similar configs.
-    verdicts.sort(key=lambda v: sum(v.config.get(name) != value for name, value in knobs.items()))
-    configs = [verdict.config.replace(**knobs) for verdict in verdicts]
+    ranked.sort(key=lambda c: sum(c.get(name) != value for name, value in knobs.items()))
+    configs = [config.replace(**knobs) for config in ranked]
     for config in configs:
         if kernel.unsupported(task.problem, config, task.device) is None:
             return config
@@ -82,6 +86,8 @@ def explain(task: Task, config: Config, build: Build | None = None) -> Explanati
         predicted_us=verdict.predicted_us,
         bound=prediction.bound if prediction else None,
         limits_us=prediction.limits_us if prediction else None,
+        parts_us=prediction.parts_us if prediction else None,
+        calibrated=task.device.calibration is not None,
         programs=footprint.programs,
         waves=round(prediction.waves, 3) if prediction else None,
         load_width_bytes=verdict.usage.load_width_bytes,

@@ -5,10 +5,12 @@ import pytest
 import tunekit
 from tests.gpu import broken
 from tests.support import cli_json, local_device, make_task
+from tunekit.core.device import Calibration
 from tunekit.core.settings import Settings
 from tunekit.core.space import Space
 from tunekit.evaluate.machine import Machine
 from tunekit.search.tuner import Tuner
+from tunekit.store import calibrations
 
 pytestmark = pytest.mark.gpu
 
@@ -53,3 +55,13 @@ def test_real_faults_cost_one_trial_each():
     study = tuner.study()
     assert {trial.config["FAULT"]: trial.status for trial in study.trials} == expected
     assert study.best.config["FAULT"] == "none"
+
+
+def test_calibrate_stays_within_the_datasheet_and_is_used(tmp_path):
+    device = local_device()
+    found = cli_json("calibrate", cwd=tmp_path, gpu=True)["calibration"]
+    # Loose, since other tests may share the card.
+    assert 0 < found["dram_gbps"] <= 1.05 * device.dram_gbps
+    assert 0 < found["matrix_tflops"] <= 1.15 * device.peak_tflops("fp16")
+    assert calibrations.apply(device).calibration == Calibration(**found)
+    assert cli_json("explain", "softmax", cwd=tmp_path, gpu=True)["calibrated"]

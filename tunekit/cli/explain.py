@@ -69,10 +69,15 @@ def _stage(name: str, device: Device) -> str:
 def _facts(result: explainer.Explanation) -> Iterator[tuple[str, str]]:
     yield "config", str(result.config)
     yield "feasible", "yes" if result.feasible else f"no: {result.reason}"
-    if result.predicted_us and result.limits_us:
+    if result.predicted_us and result.limits_us and result.parts_us:
         yield "predicted", f"{summary.duration(result.predicted_us)}, bound by {result.bound}"
-        limits = (f"{name} {summary.duration(us)}" for name, us in result.limits_us.items())
-        yield "limits", ", ".join(limits)
+        for label, times_us in (("made of", result.parts_us), ("limits", result.limits_us)):
+            yield (
+                label,
+                ", ".join(f"{name} {summary.duration(us)}" for name, us in times_us.items()),
+            )
+        if not result.calibrated:
+            yield "model", summary.uncalibrated(result.device)
         yield "grid", f"{result.programs} programs, {result.waves:.2f} waves"
     yield "estimated", summary.resources(result.estimated)
     if result.compiled:

@@ -26,6 +26,10 @@ def heading(kernel: str, problem: Problem, device: str) -> str:
     return f"{kernel} {problem.shape_text} {SHORT_DTYPES[problem.dtype]}{options} on {device}"
 
 
+def uncalibrated(device: str) -> str:
+    return f"{device} is not calibrated, so its rates are assumed. Run `tunekit calibrate` on one."
+
+
 def resources(used: Resources) -> str:
     parts = [
         f"{used.registers} registers",
@@ -69,6 +73,8 @@ def _winner(study: Study, best: Best) -> Iterator[tuple[str, str]]:
             yield label, f"{ratio:.2f}x {rival} ({duration(timing.time_us)}{mark})"
             label = ""
     yield "compiled", resources(best.resources)
+    if study.source == "modeled" and not device.calibrated:
+        yield "model", uncalibrated(device.name)
 
 
 def _trials(study: Study) -> Iterator[tuple[str, str]]:

@@ -51,13 +51,24 @@ class Footprint(Struct, frozen=True, kw_only=True):
     # The widest loads and stores that alignment allows.
     load_width_bytes: int = 16
     store_width_bytes: int = 16
+    # The unused rest of the cache lines that a step's loads touch.
+    step_wasted_bytes: int = 0
+    # Loads and stores by single threads, padding included; 0 to work them out from the bytes.
+    tile_accesses: int = 0
+    # Loads that a program waits for before it can start on its steps.
+    tile_lookups: int = 0
     # What a tile reads a second time, and finds in L2 if it is still there.
     tile_reread_bytes: int = 0
     raster: Raster | None = None
 
     dot: Dot | None = None
+    # Instructions of single threads, apart from loads and stores.
     tile_vector_ops: int = 0
+    # Rounds of reducing, one after another, and the barriers of those that cross warps.
     tile_reductions: int = 0
+    tile_barriers: int = 0
+    # What goes through shared memory to change its layout among the threads.
+    tile_shuffled_bytes: int = 0
 
     # What one program cannot avoid holding in registers at once.
     live_bytes: int = 0
@@ -70,6 +81,8 @@ class Footprint(Struct, frozen=True, kw_only=True):
     thread_rows: int = 1
     # The loads and stores that all its threads issue in a step, padding included; 0 if unknown.
     step_accesses: int = 0
+    # Further ones of single values, which use the addresses of those.
+    step_edges: int = 0
     # Shared memory for one stage of the load pipeline, and for staging the output beside it.
     step_buffer_bytes: int = 0
     store_buffer_bytes: int = 0

@@ -1,7 +1,7 @@
 """A tunable kernel: everything that tunekit needs to know about one operation."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +62,8 @@ class Kernel:
     launches: Callable[..., Sequence[Launch]]
 
     space: Callable[[Problem, Device], Space]
+    # A few dozen configs of the space that are likely to hold its best, listed in a millisecond.
+    shortlist: Callable[[Problem, Device], Iterable[Config]] | None = None
     # What someone would write without tuning.
     default: Callable[[Problem, Device], Config]
     # Without one there is no model: the kernel can only be measured.

@@ -43,6 +43,7 @@ def expand(
         dot=dot,
         tile_vector_ops=figures["vector_ops"],
         tile_reductions=figures["reductions"],
+        tile_barriers=figures["reductions"] * (config.count("num_warps") > 1),
         live_bytes=figures["live_bytes"],
         # What is loaded is likely to be held in fp32.
         working_bytes=max(figures["live_bytes"], 4 * loaded // problem.item_bytes),

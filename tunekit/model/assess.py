@@ -7,7 +7,7 @@ from tunekit.core.device import Architecture
 from tunekit.core.kernel import Task
 from tunekit.core.space import Space
 from tunekit.core.trial import Resources, Trial
-from tunekit.model.latency import Prediction, predict
+from tunekit.model.latency import Prediction
 from tunekit.model.resources import (
     Usage,
     certain_obstacle,
@@ -48,7 +48,7 @@ def assess(task: Task, config: Config, compiled: Usage | None = None) -> Assessm
     usage = compiled or estimate(footprint, arch)
     obstacle = launch_obstacle(compiled, arch) if compiled else certain_obstacle(footprint, arch)
     spill = certain_spill(footprint, arch) if usage.spill_bytes or not compiled else None
-    prediction = None if obstacle else predict(footprint, usage, task.device)
+    prediction = None if obstacle else Prediction(footprint, usage, task.device)
     return Assessment(config, usage, resources(usage, arch), prediction, obstacle or spill)
 
 
@@ -69,3 +69,16 @@ def ranking(task: Task, space: Space) -> list[Assessment]:
     """Every config, from the fastest predicted to those that the model objects to."""
     verdicts = (assess(task, config) for config in space.configs)
     return sorted(verdicts, key=lambda v: (v.objection is not None, v.predicted_us or 0))
+
+
+def picks(task: Task) -> list[Config]:
+    """The kernel's shortlist, best first. It takes a few milliseconds, and `ranking` hundreds."""
+    kernel, device, arch = task.kernel, task.device, task.device.arch
+    listed = kernel.shortlist(task.problem, device) if kernel.shortlist else task.space().configs
+    times_us = {}
+    for config in list(listed) or [task.default()]:
+        footprint = task.footprint(config)
+        usage = estimate(footprint, arch)
+        if not (launch_obstacle(usage, arch) or certain_spill(footprint, arch)):
+            times_us[config] = Prediction(footprint, usage, device).time_us
+    return sorted(times_us, key=times_us.__getitem__)

@@ -14,7 +14,7 @@ from tunekit.core.arithmetic import round_up
 from tunekit.core.device import Architecture
 from tunekit.core.footprint import Footprint
 
-ROW_KINDS = ("pass", "stream", "carry")
+ROW_KINDS = ("pass", "stream", "staged", "carry")
 # What a thread holds, in the order in which `holdings` counts it.
 ROW_TERMS = (
     "base",  # indices, bounds and the program's own addresses
@@ -22,6 +22,7 @@ ROW_TERMS = (
     "carried",  # from step to step
     "vector_value",  # of a vector that all rows share
     "access",  # a load or store, with its address and mask
+    "edge",  # a value that is stored by itself, through an address that it shares
     "staged_value",  # of a tile that comes through the pipeline
     "row",  # its address and its statistics
     "vectors",  # having shared vectors at all
@@ -32,6 +33,7 @@ DOT_TERMS = (
     "fragment",  # a register of a step's operands
     "async_load",  # a pointer that feeds the pipeline
     "direct_load",  # a pointer and the values that it fetches
+    "uniform_load",  # the values alone, where all threads share a row and so its pointer
     "masked_load",  # either, masked along k
     "store",  # through a pointer
     "activated",  # an accumulator that goes through an activation
@@ -86,12 +88,13 @@ def holdings(
         accesses = footprint.step_accesses or 2 * footprint.step_load_bytes / width
         # A loop that says no more is taken to carry its live tile.
         carried_bytes = footprint.carried_bytes or footprint.live_bytes * (footprint.steps > 1)
-        return _row_kind(footprint), (
+        return _row_kind(footprint, ahead_bytes), (
             1.0,
             values,
             carried_bytes / word_bytes,
             footprint.vector_bytes / word_bytes,
             accesses / threads,
+            footprint.step_edges / threads,
             values if ahead_bytes else 0.0,
             footprint.thread_rows,
             1.0 if footprint.vector_bytes else 0.0,
@@ -108,14 +111,16 @@ def holdings(
             async_loads = wide_loads if ahead_bytes == wide_bytes else loads
     if not footprint.store_buffer_bytes:
         stores = accumulators * dot.item_bytes / footprint.store_width_bytes
+    uniform = dot.k * dot.item_bytes >= threads * width
     return instruction or "fma", (
         1.0,
         accumulators,
         # A warp's share of the output is near square, and it reads a strip along each side.
         math.sqrt(accumulators) * dot.k * dot.item_bytes / 16,
         async_loads,
-        loads - async_loads,
-        loads if dot.ragged else 0.0,
+        (loads - async_loads) * (not uniform),
+        (loads - async_loads) * uniform,
+        loads if dot.ragged and not uniform else 0.0,
         stores,
         # Two operations are a bias and a cast. More keep intermediate values.
         accumulators if footprint.tile_vector_ops > 4 * outputs else 0.0,
@@ -125,11 +130,13 @@ def holdings(
     )
 
 
-def _row_kind(footprint: Footprint) -> str:
-    """One pass over a tile, a loop that streams its chunks, or one that carries whole tiles."""
+def _row_kind(footprint: Footprint, ahead_bytes: int) -> str:
+    """One pass, a loop that streams or stages its chunks, or one that carries whole tiles."""
     if footprint.carried_bytes and not footprint.tile_reread_bytes:
         return "carry"
-    return "stream" if footprint.steps > 1 else "pass"
+    if footprint.steps == 1:
+        return "pass"
+    return "staged" if ahead_bytes else "stream"
 
 
 def allocate(

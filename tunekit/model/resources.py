@@ -14,6 +14,7 @@ from tunekit.model.registers import WEIGHTS, allocate, holdings
 _MAX_TILE_ELEMENTS = 2**20
 TENSOR_COLUMNS = 512
 _READ_IN_PLACE = ("wgmma", "tcgen05")
+_ADDRESS_REGISTERS, _GIVEN_UP_REGISTERS = 16, 32
 _budget = cache(register_budget)
 
 
@@ -42,13 +43,18 @@ def estimate(footprint: Footprint, arch: Architecture) -> Usage:
     kind, counts = holdings(footprint, arch, instruction, ahead)
     budget = maxnreg or _budget(arch, warps, None, footprint.waves_per_eu)
     registers, spill_bytes = allocate(WEIGHTS[arch.vendor][kind], counts, budget, bool(maxnreg))
+    threads = warps * arch.lanes
+    if dot and instruction == "wgmma" and dot.m * dot.n > (budget - _ADDRESS_REGISTERS) * threads:
+        # An instruction takes its accumulators all at once, so they spill together.
+        spill_bytes = max(spill_bytes, 2 * dot.m * dot.n // threads)
+    elif footprint.live_bytes > 4 * budget * threads and arch.vendor == "nvidia":
+        # ptxas gives up on such a tile, and keeps all of it on the stack.
+        registers = min(budget, _GIVEN_UP_REGISTERS)
+        spill_bytes = max(spill_bytes, 2 * footprint.working_bytes // threads)
     if maxnreg:
         # The estimate is too rough to say that a `maxnreg` will be used up and block the launch.
         registers = min(registers, _budget(arch, warps))
-    width, thread_bytes = (
-        footprint.load_width_bytes,
-        footprint.step_load_bytes // (warps * arch.lanes),
-    )
+    width, thread_bytes = footprint.load_width_bytes, footprint.step_load_bytes // threads
     if thread_bytes < width:
         width = min(width, max(next_power_of_2(thread_bytes), 2))
     return Usage(
@@ -127,6 +133,7 @@ def can_pipeline(arch: Architecture, load_width_bytes: int) -> bool:
 
 
 def pipelined(footprint: Footprint, arch: Architecture) -> bool:
+    """Whether all of a step's loads run ahead."""
     return footprint.stages > 1 and can_pipeline(arch, footprint.load_width_bytes)
 
 

@@ -17,7 +17,7 @@ from tunekit.core.problem import Problem
 from tunekit.core.settings import Settings
 from tunekit.evaluate.machine import Machine
 from tunekit.model import catalog
-from tunekit.model.assess import ranking
+from tunekit.model.assess import picks, ranking
 from tunekit.runtime.switches import on_miss
 from tunekit.store import winners
 from tunekit.store.winners import Winner
@@ -85,20 +85,22 @@ def miss(task: Task, index: int | None) -> None:
 
 def predicted(task: Task) -> Iterator[Config]:
     """The model's picks for the task's bucket, and last the default."""
-    kernel = task.kernel
-    for config in (*_ranked(kernel.name, kernel.bucket(task.problem), task.device), task.default()):
-        if kernel.unsupported(task.problem, config, task.device) is None:
+    kernel, device = task.kernel, task.device
+    rank = _fewest_steps if device == catalog.interpreter() else _picks
+    for config in (*rank(kernel.name, kernel.bucket(task.problem), device), task.default()):
+        if kernel.unsupported(task.problem, config, device) is None:
             yield config
 
 
 @functools.lru_cache(maxsize=1024)
-def _ranked(kernel: str, bucket: Problem, device: Device) -> tuple[Config, ...]:
+def _picks(kernel: str, bucket: Problem, device: Device) -> tuple[Config, ...]:
+    return tuple(picks(Task(registry.find(kernel), bucket, device)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fewest_steps(kernel: str, bucket: Problem, device: Device) -> tuple[Config, ...]:
+    """In the interpreter each step of each program is a run of Python, which is all the cost."""
     task = Task(registry.find(kernel), bucket, device)
-    verdicts = [verdict for verdict in ranking(task, task.space()) if not verdict.objection]
-    if device == catalog.interpreter():
-        # There each program and each step costs a run of Python, and nothing else matters.
-        footprints = {verdict.config: task.footprint(verdict.config) for verdict in verdicts}
-        verdicts.sort(
-            key=lambda v: (f := footprints[v.config]).tiles * f.steps * (1 + len(f.minor))
-        )
-    return tuple(verdict.config for verdict in verdicts[:32])
+    configs = [verdict.config for verdict in ranking(task, task.space()) if not verdict.objection]
+    configs.sort(key=lambda c: (f := task.footprint(c)).tiles * f.steps * (1 + len(f.minor)))
+    return tuple(configs[:32])

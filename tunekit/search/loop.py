@@ -14,6 +14,7 @@ from tunekit.search.proposer import Proposer
 
 _FINALISTS = 4
 _ROUNDS = 4
+_BATCHES = 3
 
 
 class Search:
@@ -94,12 +95,16 @@ class Search:
         deadline = time.monotonic() + (self._settings.timeout_s or math.inf)
         spent, works = self.spent, self.best is not None
         unasked, under_way = len(self._candidates) - len(self.evaluated), 0
+        width = evaluator.width
+        if self._settings.sampler in ("guided", "tpe"):
+            # A budget that is spent in one batch learns nothing on the way.
+            width = min(width, max(self.budget // _BATCHES, 1))
         while spent < self.budget and (unasked or under_way):
             # The clock ends a search only once there is a winner to show for it.
             left_s = deadline - time.monotonic()
             if works and left_s <= 0:
                 return
-            while unasked and under_way < min(self.budget - spent, evaluator.width):
+            while unasked and under_way < min(self.budget - spent, width):
                 # What is under way still finishes, and may give a reason to go on.
                 if self._may_settle and spent >= FEWEST_TRIALS and self._proposer.settled():
                     break

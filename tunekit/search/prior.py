@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from tunekit.core.config import Config, Value
 from tunekit.core.kernel import Task
 from tunekit.core.trial import Trial
-from tunekit.model.assess import assess
+from tunekit.model.assess import assess, picks
 from tunekit.store import winners
 
 _STARTS = 3
+# The model's favourites from outside the shortlist are more often its mistakes.
+_SHORTLISTED = 0.97
 # Shapes are nearby if this many doublings and halvings of an axis lead from one to the other.
 _DOUBLINGS = 4
 
@@ -17,10 +19,16 @@ _DOUBLINGS = 4
 def forecast(
     task: Task, configs: Iterable[Config], prune: bool = True
 ) -> tuple[dict[Config, Trial], dict[Config, float]]:
-    """The configs that the model prunes, and its predictions in microseconds."""
+    """The configs that the model prunes, and the times to expect of the rest in microseconds."""
     verdicts = [assess(task, config) for config in configs if task.kernel.footprint]
     pruned = {v.config: v.as_pruned() for v in verdicts if v.objection and prune}
-    return pruned, {v.config: v.predicted_us for v in verdicts if v.predicted_us}
+    times_us = {v.config: v.predicted_us for v in verdicts if v.predicted_us}
+    if times_us and task.kernel.shortlist:
+        listed = [config for config in picks(task) if config in times_us]
+        times_us |= {config: times_us[config] * _SHORTLISTED for config in listed}
+        # The first trial is the config that the ops would have used.
+        times_us |= dict.fromkeys(listed[:1], 0.999 * min(times_us.values()))
+    return pruned, times_us
 
 
 def starts(

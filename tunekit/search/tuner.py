@@ -90,6 +90,7 @@ class Tuner:
                 device.sms,
                 device.dram_gbps,
                 device.peak_tflops(work.unit),
+                device.calibration is not None,
             ),
             versions=versions(),
             source=self._evaluator.source,

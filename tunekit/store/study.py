@@ -26,6 +26,8 @@ class DeviceInfo(Struct, frozen=True):
     sms: int | None = None
     peak_gbps: float | None = None
     peak_tflops: float | None = None
+    # Whether the predictions rest on measured rates, and not on the datasheet alone.
+    calibrated: bool | None = None
 
 
 class Best(Struct, frozen=True):

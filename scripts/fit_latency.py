@@ -1,0 +1,84 @@
+"""Fit tunekit/model/constants.toml to the H100's sweeps that are not set aside. Needs scipy.
+
+python -m scripts.fit_latency
+
+It starts from the file's values. The fit is given the compiler's registers, spills and shared
+memory, so that the constants describe the chip and do not make up for the estimates' errors.
+"""
+
+import numpy as np
+from msgspec.structs import asdict, replace
+from scipy.optimize import least_squares
+
+from scripts.accuracy import sweeps
+from tunekit.model import catalog, constants, latency
+from tunekit.model.resources import estimate
+from tunekit.model.schedule import Wave
+
+# The clock over the one that the datasheet's rate is for. Nothing else in the model pins it down.
+KNOWN = {"matrix_boost": 1.08}
+# An error that all of a problem's configs share changes no ranking, so most of it is forgiven.
+FORGIVEN = 0.6
+# Errors in log time past this count by their size and not by their square.
+ERROR_SCALE = 0.12
+# What holds a constant that few configs bear on near its start.
+PULL = 0.012
+
+DEVICE = catalog.find(constants.REFERENCE)
+
+
+def observe():
+    """Each config's problem, time and ratio to the best; and their launches, stacked by kind."""
+    configs, launches = [], {}
+    for problem, sweep in enumerate(sweeps.read(DEVICE.name, "fit")):
+        for trial in (trial for trial in sweep.study.trials if trial.time_us):
+            footprint, used = sweep.task.footprint(trial.config), trial.resources
+            usage = replace(
+                estimate(footprint, DEVICE.arch),
+                registers=used.registers,
+                spill_bytes=used.spill_bytes,
+                shared_bytes=used.shared_bytes,
+            )
+            for counts, (full, last) in latency.demands(footprint, usage, DEVICE):
+                launches.setdefault(type(counts), []).append((len(configs), *full, *last, *counts))
+            configs.append((problem, trial.time_us, trial.time_us / sweep.best_us))
+    stacks = []
+    for kind, rows in launches.items():
+        owners, *columns = np.array(rows, dtype=np.float64).T.copy()
+        waves = Wave(*columns[:3]), Wave(*columns[3:6])
+        stacks.append((owners.astype(int), latency.Demand(kind(*columns[6:]), waves)))
+    return *map(np.array, zip(*configs, strict=True)), stacks
+
+
+def fit():
+    problems, times_us, ratios, stacks = observe()
+    card, start = constants.card(DEVICE), replace(constants.constants(DEVICE.arch.name), **KNOWN)
+    names = [name for name in asdict(start) if name not in KNOWN]
+    origin = np.log([getattr(start, name) for name in names])
+    # Fast configs matter most, and every problem counts alike.
+    weights = np.maximum(ratios**-4, 0.04 * np.minimum(1, 3 / ratios))
+    weights /= np.bincount(problems, weights)[problems]
+
+    def values(logs):
+        return replace(start, **dict(zip(names, np.exp(logs), strict=True)))
+
+    def residuals(logs):
+        total = 0
+        for owners, demand in stacks:
+            cycles = demand.price(card, values(logs))
+            whole = card.launch_cycles + cycles.ramp + cycles.steady
+            total = total + np.bincount(owners, whole, len(times_us))
+        errors = np.log(total / DEVICE.clock_mhz / times_us)
+        errors -= FORGIVEN * np.bincount(problems, weights * errors)[problems]
+        errors /= (1 + (errors / ERROR_SCALE) ** 2) ** 0.25
+        return np.concatenate([np.sqrt(weights) * errors, PULL * (logs - origin)])
+
+    return values(least_squares(residuals, origin, ftol=1e-5).x)
+
+
+if __name__ == "__main__":
+    table = f"[{DEVICE.arch.name}]\n"
+    lines = [f"{name} = {float(f'{value:.3g}')}\n" for name, value in asdict(fit()).items()]
+    constants.FILE.write_text(
+        constants.FILE.read_text().partition(table)[0] + table + "".join(lines)
+    )

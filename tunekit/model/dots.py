@@ -1,0 +1,190 @@
+"""The time of a launch whose loop feeds a `tl.dot`."""
+
+import math
+from typing import NamedTuple
+
+from tunekit.core.arithmetic import cdiv
+from tunekit.core.device import Device
+from tunekit.core.footprint import Dot, Footprint
+from tunekit.model.constants import Card, Constants
+from tunekit.model.resources import Usage, pipelined
+from tunekit.model.schedule import Cycles, Wave, blend, dram_cycles, longer
+
+
+class Counts(NamedTuple):
+    """Sizes are those of one step of one program, unless they say otherwise."""
+
+    steps: int
+    warps: int
+    # A program of under four warps leaves schedulers idle, and takes this many times as long.
+    narrowness: float
+    # Steps that a load has in which to arrive.
+    lead: int
+    # 1 or 0: the loads run ahead, they use the TMA engine, and the dot is asynchronous or scalar.
+    pipelined: bool
+    tma: bool
+    in_place: bool
+    scalar: bool
+    pieces: int
+    # The round trips to memory that starting on a tile costs; a flattened loop hides them.
+    restarts: int
+    # The dot: its cycles at the datasheet's rate, and the 16-bit flops that take as long.
+    dot_cycles: float
+    rated_flops: float
+    operand_bytes: int
+    load_bytes: int
+    wasted_bytes: int
+    # The share of the loads that the next program issues too.
+    shared_share: float
+    copies: float
+    spill_bytes: int
+    first_steps: int
+    # For a tile. Copies, stores and instructions are counted by the warp.
+    store_bytes: int
+    stores: float
+    epilogue_instructions: float
+    # For the launch.
+    dram_bytes: int
+    all_load_bytes: int
+    # Panels that are needed again, by the next wave and by the next group, and what lies between.
+    row_reread_bytes: float
+    row_distance_bytes: float
+    col_reread_bytes: float
+    col_distance_bytes: float
+
+
+def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Counts:
+    dot, instruction, warps = footprint.dot, usage.matrix_instruction, usage.num_warps
+    assert dot is not None
+    lanes, load_bytes = device.arch.lanes, footprint.step_load_bytes
+    ahead = pipelined(footprint, device.arch)
+    lead = footprint.stages - 1 if ahead else 1
+    flops = 2 * dot.m * dot.n * dot.k
+    peak = device.peak_tflops(dot.unit if instruction else "fp32")
+    copied_bytes = 0 if dot.tma else max(footprint.step_buffer_bytes, load_bytes)
+    stored_bytes = 0 if footprint.store_buffer_bytes else footprint.tile_store_bytes
+    shared_share, *rereads = _reuse(footprint, wave.programs)
+    return Counts(
+        footprint.steps,
+        warps,
+        max(4 / warps, 1),
+        lead,
+        ahead,
+        dot.tma,
+        instruction in ("wgmma", "tcgen05"),
+        instruction is None,
+        dot.pieces,
+        2 if dot.pieces > 1 else int(not dot.tma),
+        flops * device.sms * device.clock_mhz / (peak * 1e6),
+        flops * device.peak_tflops("fp16") / peak * bool(instruction),
+        _operand_bytes(dot, instruction, warps, lanes),
+        load_bytes,
+        footprint.step_wasted_bytes,
+        shared_share,
+        copied_bytes / footprint.load_width_bytes / lanes,
+        usage.spill_bytes * warps * lanes,
+        min(footprint.steps, lead),
+        footprint.tile_store_bytes,
+        stored_bytes / footprint.store_width_bytes / lanes,
+        footprint.tile_vector_ops / lanes,
+        footprint.dram_bytes,
+        footprint.tiles * footprint.steps * load_bytes + 1,
+        *rereads,
+    )
+
+
+def _operand_bytes(dot: Dot, instruction: str | None, warps: int, lanes: int) -> int:
+    """What a step's dot reads from shared memory."""
+    if instruction is None:
+        # Each thread reads four columns of B for itself.
+        return 4 * warps * lanes * dot.k * dot.item_bytes
+    if instruction in ("wgmma", "tcgen05"):
+        # Each instruction reads 64 (or 128) rows of A and all of its columns of B.
+        down = cdiv(dot.m, 64 if instruction == "wgmma" else 128)
+        across = cdiv(warps // 4, down) if instruction == "wgmma" else 1
+    else:
+        # Warps tile the output as squarely as they can, and each reads its own rows and columns.
+        down = min(max(2 ** round(math.log2(warps * dot.m / dot.n) / 2), 1), warps)
+        across = warps // down
+    return (dot.m * across * dot.pieces + dot.n * down) * dot.k * dot.item_bytes
+
+
+def _reuse(footprint: Footprint, in_flight: int) -> tuple[float, float, float, float, float]:
+    raster = footprint.raster
+    if raster is None:
+        return 0, 0, 0, 0, 0
+    rows, cols = raster.rows, raster.cols
+    row_bytes, col_bytes = raster.row_panel_bytes, raster.col_panel_bytes
+    grids = footprint.tiles // (rows * cols)
+    downwards = rows > 1 and (raster.group_rows > 1 or cols == 1)
+    shared_bytes = col_bytes if downwards else row_bytes * (cols > 1)
+    # The tiles in flight cover `height` x `width` of the grid, and fetch each panel once.
+    height = min(max(raster.group_rows, in_flight / cols), rows)
+    width = min(max(in_flight / height, 1), cols)
+    return (
+        shared_bytes / (row_bytes + col_bytes),
+        grids * (cols / width - 1) * rows * row_bytes,
+        height * row_bytes + width * col_bytes,
+        grids * (rows / height - 1) * cols * col_bytes,
+        height * row_bytes + cols * col_bytes,
+    )
+
+
+def dram_bytes(n: Counts, card: Card, c: Constants) -> float:
+    def missed(distance_bytes: float) -> float:
+        # A hashed cache starts to lose lines before it is full.
+        pressure = (distance_bytes / (c.panel_cache_share * card.cache_bytes)) ** 3
+        return pressure / (1 + pressure)
+
+    again = n.row_reread_bytes * missed(n.row_distance_bytes)
+    return n.dram_bytes + again + n.col_reread_bytes * missed(n.col_distance_bytes)
+
+
+def price(n: Counts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> Cycles:
+    pointers, in_registers = 1 - n.tma, 1 - n.in_place
+    moved_bytes = dram_bytes(n, card, c)
+    cold_share = moved_bytes / n.all_load_bytes
+
+    # One step, as each unit sees it.
+    arithmetic = n.dot_cycles / c.matrix_boost
+    feed = n.operand_bytes * (1 + n.scalar * c.bank_conflicts) / c.shared_bytes_per_cycle
+    dot = blend(n.in_place * c.overlap + in_registers * c.issue_overlap, arithmetic, feed)
+    sync = n.tma * c.tma_sync_cycles * n.pieces**0.5 + pointers * c.warp_sync_cycles
+    issue = n.copies * c.copy_cycles + n.warps * sync + n.spill_bytes / c.dot_spill_bytes_per_cycle
+    line_bytes = n.load_bytes + c.line_waste * n.wasted_bytes
+    link = n.tma * line_bytes / c.tma_bytes_per_cycle
+    link += pointers * n.load_bytes / c.load_bytes_per_cycle
+    l2 = line_bytes * (1 - c.neighbour_saving * n.shared_share) / (c.l2_merging * card.l2_bytes)
+    power = c.power_share * n.rated_flops / card.matrix_flops
+
+    # And as its own program does. An asynchronous dot runs on while the loop turns.
+    turn = c.turn_cycles + issue * n.narrowness
+    work = n.in_place * longer(dot, turn + c.dot_exposure * dot)
+    work += in_registers * (dot * n.narrowness + turn)
+    round_trip = c.l2_latency_cycles + card.latency_cycles * cold_share**0.25 + link
+    # A buffer is loaded, read and only then loaded again.
+    wait = n.pipelined * (round_trip + c.buffer_hold * work) / n.lead
+    path = work + (1 - n.pipelined) * round_trip
+
+    epilogue = n.store_bytes / c.shared_bytes_per_cycle + n.stores * c.store_cycles
+    epilogue += n.epilogue_instructions / card.issue_rate
+    restart = n.restarts * round_trip + c.turn_cycles
+
+    on_chip = cache = compute = waiting = write = 0.0
+    for repeats, resident, programs in waves:
+        busy = resident * blend(c.issue_overlap, dot, issue)
+        fetch = blend(c.overlap, resident * link, programs * l2)
+        step = blend(c.overlap, longer(path, busy), fetch, wait, programs * power)
+        write = programs * n.store_bytes / card.l2_bytes
+        on_chip += repeats * (n.steps * step + resident * epilogue + write + restart)
+        cache += repeats * (n.steps * fetch + write)
+        compute += repeats * (n.steps * longer(busy, programs * power) + resident * epilogue)
+        waiting += repeats * (n.steps * round_trip / n.lead + restart)
+
+    first = waves[0]
+    dram = dram_cycles(
+        moved_bytes, first.programs * n.first_steps * n.load_bytes * cold_share, card, c
+    )
+    ramp = card.latency_cycles + n.tma * c.tma_start_cycles
+    ramp += c.fill_share * (first.resident * n.first_steps * link + write)
+    return Cycles(ramp, blend(c.dram_overlap, on_chip, dram), dram, cache, compute, waiting, 0.0)

@@ -1,0 +1,119 @@
+"""The time of a launch that streams data through the vector units."""
+
+from typing import NamedTuple
+
+from tunekit.core.device import Device
+from tunekit.core.footprint import Footprint
+from tunekit.model.constants import Card, Constants
+from tunekit.model.resources import Usage, pipelined
+from tunekit.model.schedule import Cycles, Wave, blend, dram_cycles, longer
+
+
+class Counts(NamedTuple):
+    """Sizes are those of one tile, unless they say otherwise."""
+
+    steps: int
+    warps: int
+    pipelined: bool
+    # Steps that a load has in which to arrive.
+    lead: int
+    # For each thread.
+    instructions: float
+    accesses: float
+    staged: float
+    # What a program waits for besides its first load.
+    cold_loads: float
+    cached_loads: float
+    lookups: int
+    reductions: int
+    barriers: int
+    link_bytes: int
+    # What leaves the registers and comes back: to change its layout, or as a spill.
+    detour_bytes: int
+    # For the launch.
+    dram_bytes: int
+    all_spill_bytes: int
+    reread_bytes: int
+    # What the programs in flight would keep in the caches for a second reading, and L1's room.
+    kept_bytes: int
+    l1_bytes: int
+    in_flight_bytes: int
+    # How many independent loads an SM goes through.
+    phases: int
+
+
+def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Counts:
+    arch, steps, load_bytes = device.arch, footprint.steps, footprint.step_load_bytes
+    threads = usage.num_warps * arch.lanes
+    spill_bytes = steps * usage.spill_bytes * threads
+    ahead = pipelined(footprint, arch)
+    lead = footprint.stages - 1 if ahead else 1
+    accesses = footprint.tile_accesses or (
+        steps * load_bytes / footprint.load_width_bytes
+        + footprint.tile_store_bytes / footprint.store_width_bytes
+    )
+    again = min(footprint.tile_reread_bytes / max(load_bytes, 1), steps - 1)
+    # Pipelined loads pass L1 by.
+    l1_bytes = 0 if ahead else max(arch.shared_per_sm_bytes - wave.resident * usage.shared_bytes, 0)
+    return Counts(
+        steps,
+        usage.num_warps,
+        ahead,
+        lead,
+        footprint.tile_vector_ops / threads,
+        accesses / threads,
+        ahead * steps * load_bytes / 16 / threads,
+        steps - 1 - again,
+        again,
+        footprint.tile_lookups,
+        footprint.tile_reductions,
+        footprint.tile_barriers,
+        steps * load_bytes + footprint.tile_store_bytes,
+        footprint.tile_shuffled_bytes + spill_bytes,
+        footprint.dram_bytes,
+        footprint.tiles * spill_bytes,
+        footprint.tiles * footprint.tile_reread_bytes,
+        wave.programs * footprint.tile_reread_bytes + 1,
+        l1_bytes * min(wave.programs, device.sms),
+        wave.programs * lead * load_bytes,
+        (wave.repeats + 1) * wave.resident * (steps if ahead else 1),
+    )
+
+
+def dram_bytes(n: Counts, card: Card, c: Constants) -> float:
+    # The second reading goes backwards, and so finds as much as the caches hold.
+    room = c.row_cache_share * card.cache_bytes + c.l1_share * n.l1_bytes
+    missed = longer(1 - room / n.kept_bytes, 0)
+    return n.dram_bytes + n.reread_bytes * missed + n.all_spill_bytes * c.spill_leak
+
+
+def price(n: Counts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> Cycles:
+    instructions = n.instructions + n.accesses * c.access_instructions
+    instructions += n.staged * c.staging_instructions
+    issue = instructions * n.warps / card.issue_rate + n.detour_bytes / c.detour_bytes_per_cycle
+    link = n.link_bytes / c.load_bytes_per_cycle
+
+    # One program's own path. Long code without a loop outgrows the instruction cache.
+    pace = c.instruction_cycles * (1 + instructions / n.steps / c.cached_instructions)
+    running = instructions * pace + c.issue_wait * issue
+    work = running + n.reductions * c.reduction_cycles
+    work += n.barriers * (c.reduction_cycles + n.warps * c.warp_sync_cycles)
+    cold = c.loaded_latency * card.latency_cycles
+    waits = n.cold_loads * cold + n.cached_loads * c.reread_cycles
+    loop = n.pipelined * longer(work, (waits + work) / n.lead) + (1 - n.pipelined) * (work + waits)
+    path = cold + n.lookups * card.latency_cycles + loop
+
+    # Programs that share an SM hide each other's waits, until one of its units is full.
+    each = blend(c.overlap, issue, link, c.dispatch_cycles)
+    on_chip = rounds = tiles = 0.0
+    for repeats, resident, _ in waves:
+        on_chip += repeats * blend(c.issue_overlap, path, resident * each)
+        rounds, tiles = rounds + repeats, tiles + repeats * resident
+
+    dram = dram_cycles(dram_bytes(n, card, c), n.in_flight_bytes, card, c)
+    # With few phases, the SMs load together and then compute together, and DRAM idles.
+    sharpness = 1 + (c.dram_overlap - 1) * n.phases / (n.phases + c.mixing_phases)
+    ramp = (c.issue_wait * waves[0].resident * issue + c.tail_share * work) / n.steps
+    steady = blend(sharpness, on_chip, dram)
+    waiting, dispatch = rounds * (path - running), tiles * c.dispatch_cycles
+    return Cycles(ramp, steady, dram, tiles * link, tiles * issue, waiting, dispatch)

@@ -56,8 +56,9 @@ def _tilings(problem: Problem, device: Device, persistent: bool, depth: int) -> 
     flops = device.peak_tflops(unit(problem, device)) * 1e6 / (sms * device.clock_mhz)
     narrowest = min(load_widths(problem))
     load_bytes = min(_LOAD_BYTES, _POINTER_LOADS * narrowest)
-    # Four warps, unless accumulators crowd their registers or narrow loads need more threads.
-    enough = 4 if narrowest == 16 else 8
+    # Four warps, unless they run out of registers, or have to do the loads' or the dot's work.
+    matrix_units = space.has_matrix_units(problem, device)
+    enough = 4 if narrowest == 16 and matrix_units else 8
     warps_of: dict[tuple[int, int], int] = {}
     for block_m, block_n, warps in space.tile_shapes(problem, device):
         fits = block_m * block_n <= 128 * warps * device.arch.lanes
@@ -70,7 +71,7 @@ def _tilings(problem: Problem, device: Device, persistent: bool, depth: int) -> 
             # Under 64 rows, the matrix units run at half their rate at best.
             dot = 2 * block_m * width / flops * (1 + (block_m < 64))
             step = max(dot, (min(block_m, m) + min(width, n)) * item / load_bytes)
-            for splits in space.splits(problem, device, tiles)[:2]:
+            for splits in space.splits(problem, device, tiles)[: 2 if matrix_units else 4]:
                 if splits > 1 and cdiv(k, depth * splits) < space.FEWEST_SPLIT_STEPS:
                     continue
                 store = block_m * width * (8 if splits > 1 else item) / _STORE_BYTES

@@ -67,21 +67,27 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
     knobs, allowed = _rules(problem, device)
     rows, cols = problem.shape
     width = access_bytes(problem.item_bytes, cols)
+    staged = can_pipeline(device.arch, width)
     # The values that an SM works on at a time. A pipeline has more on their way.
-    wanted = (4096, 4096) if can_pipeline(device.arch, width) else (4096, 8192)
-    pieces = [(n, extra) for n in knobs["BLOCK_N"] for extra in knobs["EXTRA_N"]]
-    if cols <= _WIDEST_ROW:
-        pieces = [min((piece for piece in pieces if sum(piece) >= cols), key=sum)]
+    wanted = (2900, 5800) if staged else (4096, 8192)
+    extra = _row_space.second_piece(cols)
+    pieces = [(n, extra) for n in knobs["BLOCK_N"] if n < cols <= n + extra]
+    if cols > _WIDEST_ROW:
+        pieces += [(n, 0) for n in knobs["BLOCK_N"]]
+    elif staged or not pieces:
+        pieces.append((next_power_of_2(cols), 0))
     plain, tallest = default(problem, device), knobs["BLOCK_M"][-1]
     for (block_n, extra), block_m in itertools.product(pieces, knobs["BLOCK_M"]):
-        values = block_m * block_n
+        values = block_m * (block_n + extra)
         counts = [n for n in knobs["programs_per_sm"] if wanted[0] <= n * values <= wanted[1]][:3]
-        if rows * cols < wanted[0] * device.sms or (block_m == 1 and values > wanted[1]):
+        if values < 768 and block_m == tallest:
+            counts = [1, 8]
+        elif rows * cols < wanted[0] * device.sms or (block_m == 1 and values > wanted[1]):
             counts = [1]
-        elif values < 1024:
-            counts = (counts or [8]) if block_m == tallest else []
+        elif values < 768:
+            continue
         for warps in knobs["num_warps"]:
-            per_thread = values // (warps * device.arch.lanes)
+            per_thread = block_m * block_n // (warps * device.arch.lanes)
             if per_thread > 32 or (per_thread < 8 and warps > 1):
                 continue
             tile = plain.replace(BLOCK_M=block_m, BLOCK_N=block_n, EXTRA_N=extra, num_warps=warps)

@@ -82,7 +82,8 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
         # A pipeline costs registers, which realigning has already taken.
         if not whole and warps >= 8 and per_thread == 16 and not aligned["REALIGN"]:
             ways.append(tile.replace(num_stages=4))
-        if not whole and warps <= 8 and per_thread > 8 and knobs["SPLIT"][-1]:
+        small = warps <= 8 or cols > block_n // 2 * MAX_PARTS
+        if not whole and small and per_thread > 8 and knobs["SPLIT"][-1]:
             ways.append(tile.replace(SPLIT=True))
         yield from filter(allowed, dict.fromkeys(ways))
 

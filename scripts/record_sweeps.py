@@ -26,6 +26,7 @@ from tunekit.core.kernel import Task
 from tunekit.evaluate.machine import Machine
 from tunekit.evaluate.measured import Measured
 from tunekit.model.assess import picks, ranking
+from tunekit.runtime import lookup
 from tunekit.search.tuner import versions
 from tunekit.store import naming
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
@@ -66,7 +67,8 @@ class Sweep:
         self.ranked, self.trials = ranked, {}
         self.whole = len(ranked) <= WHOLE
         self.sample = ranked if self.whole else [config for config in ranked if drawn(config)]
-        self.favourites = picks(task) + ranked[:FAVOURITES]
+        # What the ops would take, which is picked for the bucket and may lie outside the space.
+        self.favourites = [*picks(task), next(lookup.predicted(task)), *ranked[:FAVOURITES]]
         seen = collections.Counter()
         for config in [] if self.whole else ranked[: len(ranked) // 2]:
             seen[shape := tile(task, config)] += 1
@@ -85,7 +87,7 @@ class Sweep:
         untried = np.array([config not in self.trials for config in self.ranked])
         # Leaders of one tile shape would crowd out the rest.
         seen, found = collections.Counter(), []
-        for trial in self.fastest():
+        for trial in (trial for trial in self.fastest() if trial.config in self.ranked):
             seen[shape := tile(self.task, trial.config)] += 1
             if seen[shape] <= 2 and len(found) < LEADERS * NEIGHBOURS:
                 steps = np.abs(points - self.space.indices(trial.config)).sum(axis=1)

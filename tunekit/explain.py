@@ -13,6 +13,7 @@ from tunekit.core.problem import Problem
 from tunekit.core.trial import Resources
 from tunekit.evaluate.pool import Build
 from tunekit.model.assess import Assessment, assess, picks, ranking
+from tunekit.model.constants import caveat
 from tunekit.model.latency import Bound, Prediction
 from tunekit.model.occupancy import fit
 from tunekit.model.resources import Usage, pipelined
@@ -41,6 +42,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     parts_us: dict[str, float] | None
     # False where the card's rates are assumed from its datasheet.
     calibrated: bool
+    caveat: str | None
     programs: int
     waves: float | None
     load_width_bytes: int
@@ -76,6 +78,7 @@ def explain(task: Task, config: Config, build: Build | None = None) -> Explanati
     advice = list(_advice(task, footprint, verdict))
     if build and build.usage is None:
         advice.append(f"It does not compile: {build.reason}")
+    calibrated = task.device.calibration is not None
     return Explanation(
         kernel=task.kernel.name,
         problem=task.problem,
@@ -87,7 +90,8 @@ def explain(task: Task, config: Config, build: Build | None = None) -> Explanati
         bound=prediction.bound if prediction else None,
         limits_us=prediction.limits_us if prediction else None,
         parts_us=prediction.parts_us if prediction else None,
-        calibrated=task.device.calibration is not None,
+        calibrated=calibrated,
+        caveat=caveat(task.device.name, task.device.arch.name, calibrated),
         programs=footprint.programs,
         waves=round(prediction.waves, 3) if prediction else None,
         load_width_bytes=verdict.usage.load_width_bytes,

@@ -38,6 +38,7 @@ def column(own: list[sweeps.Sweep]) -> dict[str, object]:
         "Problems": len(own),
         "Configs timed": sum(len(sweep.times_us) for sweep in own),
         "The model's first pick": Spread.of(map(scores.first_pick, own)),
+        "… for its bucket": Spread.of(map(scores.ops_pick, own)),
         "Guided, 16 trials": searched("guided"),
         "Guided, until it stops": Spread.of(share for share, _ in default),
         "… its trials": f"{fmean(trials for _, trials in default):.0f}",

@@ -10,6 +10,7 @@ from scripts.accuracy.sweeps import Sweep
 from tunekit.core.config import Config
 from tunekit.model.assess import picks
 from tunekit.replay import replay
+from tunekit.runtime import lookup
 
 TRIALS, SEEDS = 16, 10
 # As `tune` on a machine with more cores than the search has use for.
@@ -34,6 +35,10 @@ class Spread(NamedTuple):
 def first_pick(sweep: Sweep) -> float:
     """A pick that the sweep lacks, as after a change to the model, gives way to the next."""
     return sweep.share(next(config for config in picks(sweep.task) if config in sweep.verdicts))
+
+
+def ops_pick(sweep: Sweep) -> float:
+    return sweep.share(next(c for c in lookup.predicted(sweep.task) if c in sweep.verdicts))
 
 
 def searched(sweep: Sweep, sampler: str, trials: int | None = TRIALS, seeds: int = SEEDS):

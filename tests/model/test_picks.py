@@ -7,7 +7,7 @@ from tests.support import make_task
 from tunekit import registry
 from tunekit.core.kernel import Task
 from tunekit.model import catalog
-from tunekit.model.assess import assess, picks
+from tunekit.model.assess import assess, picks, ranking
 from tunekit.runtime import lookup
 
 DEVICES = ["h100-sxm", "h200", "a100-80gb", "l4", "mi300x", "b200"]
@@ -15,17 +15,24 @@ EDGES = [("gemm", shape) for shape in [(1, 1, 1), (17, 33, 65), (100000, 8, 8), 
 EDGES += [
     (kernel, shape)
     for kernel in ("softmax", "layernorm_backward")
-    for shape in [(1, 1), (3, 7), (100000, 3), (1, 2000000), (4096, 70001)]
+    for shape in [(1, 1), (3, 7), (100000, 3), (1, 2000000), (1, 8388624), (4096, 70001)]
 ]
 
 
-def check(task):
-    listed = list(task.kernel.shortlist(task.problem, task.device))
+def check(task, slack):
+    listed, space = list(task.kernel.shortlist(task.problem, task.device)), task.space()
     assert len(listed) <= 40
-    assert set(listed) <= set(task.space().configs)
-    times_us = [assess(task, config).predicted_us for config in picks(task)]
-    assert times_us
-    assert times_us == sorted(times_us)
+    assert set(listed) <= set(space.configs)
+    best_us = ranking(task, space)[0].predicted_us
+    assert assess(task, picks(task)[0]).predicted_us <= slack * best_us, task.problem
+    return listed
+
+
+@pytest.mark.parametrize("kernel", [name for name in registry.names() if name != "gemm"])
+@pytest.mark.parametrize("cols", [64, 384, 576, 640, 768, 1000, 1280, 3072, 5120, 12288, 50257])
+def test_common_widths_have_a_shortlist_with_a_good_config(kernel, cols):
+    for rows, dtype in [(64, "bf16"), (16384, "bf16"), (4096, "fp32")]:
+        assert check(make_task(kernel, (rows, cols), dtype), 1.3)
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
@@ -33,13 +40,18 @@ def test_a_shortlist_is_short_and_inside_the_space(seed):
     device = catalog.find(random.Random(seed).choice(DEVICES))
     for case in cases(seed):
         kernel = registry.find(case.kernel)
-        check(Task(kernel, kernel.parse(case.shape, case.dtype, case.options), device))
+        check(Task(kernel, kernel.parse(case.shape, case.dtype, case.options), device), 2)
 
 
 @pytest.mark.parametrize("device", ["h100-sxm", "t4"])
 @pytest.mark.parametrize(("kernel", "shape"), EDGES)
 def test_extreme_shapes_have_a_pick(kernel, shape, device):
-    check(make_task(kernel, shape, device=device))
+    check(make_task(kernel, shape, device=device), 2)
+
+
+def test_a_shortlist_that_does_not_fit_gives_way_to_the_whole_space():
+    task = make_task("layernorm_backward", "4096x8192", "fp32", "l4")
+    assert picks(task)[0] == ranking(task, task.space())[0].config
 
 
 @pytest.mark.parametrize("kernel", registry.names())

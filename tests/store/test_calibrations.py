@@ -35,7 +35,7 @@ def test_it_is_kept_for_that_card_alone():
     assert calibrations.apply(catalog.find("l4")).calibration is None
 
 
-@pytest.mark.parametrize("value", [0, -1, 1e300, "fast", None])
+@pytest.mark.parametrize("value", [0, -1, 80000, 1e300, "fast", None])
 def test_a_senseless_figure_costs_a_warning(stored, value):
     record = json.loads(SAMPLE.read_text())
     record["calibration"]["dram_gbps"] = value
@@ -54,6 +54,7 @@ def test_predictions_follow_it_and_say_when_there_is_none(tmp_path):
     calibrations.remember(A100, MEASURED)
     measured = cli_json(*EXPLAIN, cwd=tmp_path)
     assert measured["calibrated"]
+    assert measured["caveat"] == "The constants for sm_80 are borrowed from the H100."
     copy_us = 2 * 16384 * 4096 * 2 / 800e3
     assert measured["predicted_us"] == pytest.approx(copy_us, rel=0.06)
     assert assumed["predicted_us"] < 0.6 * copy_us

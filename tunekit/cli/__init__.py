@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 
 import typer
 
@@ -34,6 +35,7 @@ def main() -> None:
     # background job starts with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="tunekit")
     except TunekitError as error:

@@ -76,8 +76,8 @@ def _facts(result: explainer.Explanation) -> Iterator[tuple[str, str]]:
                 label,
                 ", ".join(f"{name} {summary.duration(us)}" for name, us in times_us.items()),
             )
-        if not result.calibrated:
-            yield "model", summary.uncalibrated(result.device)
+        if result.caveat:
+            yield "model", result.caveat
         yield "grid", f"{result.programs} programs, {result.waves:.2f} waves"
     yield "estimated", summary.resources(result.estimated)
     if result.compiled:

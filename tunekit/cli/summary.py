@@ -7,6 +7,7 @@ from pathlib import Path
 from tunekit.cli import console
 from tunekit.core.problem import SHORT_DTYPES, Problem
 from tunekit.core.trial import Resources, tally
+from tunekit.model.constants import caveat
 from tunekit.store.study import Best, Study
 
 _RIVALS = {
@@ -24,10 +25,6 @@ def duration(time_us: float) -> str:
 def heading(kernel: str, problem: Problem, device: str) -> str:
     options = f" ({problem.options})" if problem.options else ""
     return f"{kernel} {problem.shape_text} {SHORT_DTYPES[problem.dtype]}{options} on {device}"
-
-
-def uncalibrated(device: str) -> str:
-    return f"{device} is not calibrated, so its rates are assumed. Run `tunekit calibrate` on one."
 
 
 def resources(used: Resources) -> str:
@@ -73,8 +70,8 @@ def _winner(study: Study, best: Best) -> Iterator[tuple[str, str]]:
             yield label, f"{ratio:.2f}x {rival} ({duration(timing.time_us)}{mark})"
             label = ""
     yield "compiled", resources(best.resources)
-    if study.source == "modeled" and not device.calibrated:
-        yield "model", uncalibrated(device.name)
+    if mark and (doubt := caveat(device.name, device.arch, device.calibrated)):
+        yield "model", doubt
 
 
 def _trials(study: Study) -> Iterator[tuple[str, str]]:

@@ -73,12 +73,13 @@ def ranking(task: Task, space: Space) -> list[Assessment]:
 
 def picks(task: Task) -> list[Config]:
     """The kernel's shortlist, best first. It takes a few milliseconds, and `ranking` hundreds."""
-    kernel, device, arch = task.kernel, task.device, task.device.arch
-    listed = kernel.shortlist(task.problem, device) if kernel.shortlist else task.space().configs
+    shortlist, device, arch = task.kernel.shortlist, task.device, task.device.arch
     times_us = {}
-    for config in list(listed) or [task.default()]:
+    for config in shortlist(task.problem, device) if shortlist else ():
         footprint = task.footprint(config)
         usage = estimate(footprint, arch)
         if not (launch_obstacle(usage, arch) or certain_spill(footprint, arch)):
             times_us[config] = Prediction(footprint, usage, device).time_us
+    if not times_us:
+        return [v.config for v in ranking(task, task.space())[:32] if not v.objection]
     return sorted(times_us, key=times_us.__getitem__)

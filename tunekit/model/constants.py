@@ -128,6 +128,16 @@ def card(device: Device) -> Card:
     )
 
 
+def caveat(name: str, arch: str | None, calibrated: bool | None) -> str | None:
+    """Why a device's predictions may be further off than those that were checked."""
+    notes = []
+    if not calibrated:
+        notes.append(f"{name} is not calibrated: run `tunekit calibrate` on one.")
+    if arch != catalog.find(REFERENCE).arch.name:
+        notes.append(f"The constants for {arch} are borrowed from the H100.")
+    return " ".join(notes) or None
+
+
 def _assumed(device: Device) -> Calibration:
     """The same shares of its datasheet as the reference card sustains."""
     known = catalog.find(REFERENCE)

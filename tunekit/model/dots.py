@@ -20,11 +20,14 @@ class Counts(NamedTuple):
     narrowness: float
     # Steps that a load has in which to arrive.
     lead: int
-    # 1 or 0: the loads run ahead, they use the TMA engine, and the dot is asynchronous or scalar.
+    # These four count as 1 or 0.
     pipelined: bool
     tma: bool
+    # The dot reads its operands from shared memory while the program goes on.
     in_place: bool
+    # It runs on the vector units.
     scalar: bool
+    # Dots side by side.
     pieces: int
     # The round trips to memory that starting on a tile costs; a flattened loop hides them.
     restarts: int

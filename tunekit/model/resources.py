@@ -76,7 +76,7 @@ def certain_obstacle(footprint: Footprint, arch: Architecture) -> str | None:
     dot = footprint.dot
     instruction = matrix_instruction(footprint, arch) if dot else None
     columns = _tensor_columns(dot) if dot and instruction == "tcgen05" else 0
-    shared_bytes = _least_shared_bytes(footprint, arch, instruction)
+    shared_bytes = least_shared_bytes(footprint, arch)
     return _exceeded(footprint.num_warps, shared_bytes, columns, arch)
 
 
@@ -139,10 +139,7 @@ def pipelined(footprint: Footprint, arch: Architecture) -> bool:
 
 def least_shared_bytes(footprint: Footprint, arch: Architecture) -> int:
     """A lower bound, which tests hold against the compiler."""
-    return _least_shared_bytes(footprint, arch, matrix_instruction(footprint, arch))
-
-
-def _least_shared_bytes(footprint: Footprint, arch: Architecture, instruction: str | None) -> int:
+    instruction = matrix_instruction(footprint, arch)
     # A loop of one step may be folded away, and its pipeline with it.
     if footprint.steps > 1 and (ahead := bytes_ahead(footprint, arch)):
         return _pipeline_bytes(footprint, arch, instruction, ahead)

@@ -54,6 +54,8 @@ class GuidedSampler(BaseSampler):
         for name, function in (("model", model), ("constraint", constraint)):
             if function is not None and not callable(function):
                 raise InputError(f"{name} must be a function of a config, not {quote(function)}")
+        if not isinstance(starts, Iterable):
+            raise InputError(f"starts must be a list of configs, not {quote(starts)}")
         seed = secrets.randbits(32) if seed is None else seed
         self._seed = whole_number("seed", seed, 0, 2**64 - 1)
         self._stop_early = stop_early

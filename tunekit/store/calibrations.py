@@ -15,19 +15,21 @@ from tunekit.store.study import decode
 from tunekit.store.winners import home
 
 FORMAT_VERSION: Final = 1
+# Cards boost past the clock that their datasheet is for, but not this far.
+_MOST_OF_PEAK = 1.5
 
 
 class Record(Struct, frozen=True):
     schema_version: Literal[1]
     device: str
     product: str
-    # A slice of a card has the card's name.
     sms: int
     calibration: Calibration
 
 
 def path(device: Device) -> Path:
-    return home() / "calibrations" / f"{device.name}.json"
+    # Slices of a card may share a name.
+    return home() / "calibrations" / f"{device.name}-{device.sms}sm.json"
 
 
 def remember(device: Device, calibration: Calibration) -> Record:
@@ -42,8 +44,13 @@ def apply(device: Device) -> Device:
         if not path(device).exists():
             return device
         document = read_json(path(device))
-        record = decode(path(device), document, Record, FORMAT_VERSION, "calibration")
+        found = decode(path(device), document, Record, FORMAT_VERSION, "calibration").calibration
+        peaks = {"dram_gbps": device.dram_gbps, "matrix_tflops": device.peak_tflops("fp16")}
+        for name, peak in peaks.items() if device.cataloged else ():
+            if getattr(found, name) > _MOST_OF_PEAK * peak:
+                raise InputError(f"{path(device)}: {name} is far above the peak of {peak:g}")
     except (InputError, OSError) as error:
-        warnings.warn(f"tunekit skips a stored calibration: {error}", stacklevel=2)
+        remedy = "Delete it, or run `tunekit calibrate`."
+        warnings.warn(f"tunekit skips a stored calibration: {error}. {remedy}", stacklevel=2)
         return device
-    return replace(device, calibration=record.calibration) if record.sms == device.sms else device
+    return replace(device, calibration=found)

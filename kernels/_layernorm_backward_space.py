@@ -82,19 +82,32 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
         counts = [n for n in knobs["programs_per_sm"] if wanted[0] <= n * values <= wanted[1]][:3]
         if values < 768 and block_m == tallest:
             counts = [1, 8]
-        elif rows * cols < wanted[0] * device.sms or (block_m == 1 and values > wanted[1]):
+        elif block_m == 1 and values > wanted[1]:
             counts = [1]
+        elif rows * cols < wanted[0] * device.sms:
+            counts = [1, 2] if values <= max(cols, 1024) else []
         elif values < 768:
             continue
         for warps in knobs["num_warps"]:
             per_thread = block_m * block_n // (warps * device.arch.lanes)
-            if per_thread > 32 or (per_thread < 8 and warps > 1):
+            # A chunk's warps each go through all of the row's summaries, so it takes fewer.
+            fewest = 8 if block_n + extra >= cols else 16
+            if per_thread > 32 or (per_thread < fewest and warps > 1):
                 continue
             tile = plain.replace(BLOCK_M=block_m, BLOCK_N=block_n, EXTRA_N=extra, num_warps=warps)
-            stages = 4 if values * problem.item_bytes <= 8192 else 3
+            stages = 4 if values * problem.item_bytes < 16384 else 3
             for count in () if _clashing(tile, width // problem.item_bytes, device) else counts:
                 ways = (tile.replace(programs_per_sm=count, num_stages=n) for n in (stages, 1))
                 yield from itertools.islice(filter(allowed, ways), 1)
+
+
+def _warps_down(config: Config, run: int, device: Device) -> int:
+    """The warps that hold parts of each column's sum; 0 if one warp holds all of it."""
+    warps, block_m = config.count("num_warps"), config.count("BLOCK_M")
+    block_n = config.count("BLOCK_N")
+    run = min(run, max(block_m * block_n // (warps * device.arch.lanes), 1))
+    down = min(warps // cdiv(block_n, run * device.arch.lanes), block_m)
+    return down if down > 1 else 0
 
 
 def _clashing(config: Config, run: int, device: Device) -> int:
@@ -185,7 +198,8 @@ def footprint(problem: Problem, config: Config, device: Device) -> Footprint:
         tile_vector_ops=steps * (13 * elements + 2 * shuffles),
         tile_reductions=steps,
         tile_barriers=steps * barriers,
-        tile_shuffled_bytes=8 * steps * block_m * _clashing(config, width // item, device),
+        tile_shuffled_bytes=item * steps * block_m * _clashing(config, width // item, device),
+        tile_column_sums=2 * block_n * _warps_down(config, width // item, device),
         step_buffer_bytes=2 * elements * item,
         live_bytes=8 * elements,
         working_bytes=8 * elements,

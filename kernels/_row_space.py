@@ -54,10 +54,13 @@ def space(problem: Problem, device: Device) -> Space:
     return Space.product(*_rules(problem, device))
 
 
-def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
-    """Tiles that give a thread 8 to 32 values, or 64 of a row that it holds whole."""
+def shortlist(weighted: bool, problem: Problem, device: Device) -> Iterator[Config]:
+    """Tiles that give a thread 8 to 32 values, or 64 where it takes that to hold a row."""
     knobs, allowed = _rules(problem, device)
     cols, plain = problem.shape[1], default(problem, device)
+    width = access_bytes(problem.item_bytes, cols)
+    # With the most warps, a thread has no registers left for weights.
+    many = knobs["num_warps"][-2 if weighted else -1]
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
     ):
@@ -66,10 +69,10 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
             block_m * block_n // (warps * device.arch.lanes),
         )
         if block_m == 1:
-            likely = 8 <= per_thread <= (64 if whole else 32)
+            likely = 8 <= per_thread <= (64 if whole and warps >= many else 32)
         else:
             # Several rows need no more warps than it takes to fill an SM.
-            likely = whole and warps <= 4 and 16 <= per_thread <= 32
+            likely = whole and warps <= 8 and 8 <= per_thread <= (32 if warps <= 2 else 16)
         # A matrix may be too small to give even one warp as much.
         likely = likely or (
             whole and warps == 1 and block_m == knobs["BLOCK_M"][-1] and per_thread < 16
@@ -78,7 +81,10 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
             continue
         tile = plain.replace(BLOCK_M=block_m, BLOCK_N=block_n, EXTRA_N=extra, num_warps=warps)
         aligned = tile.replace(REALIGN=knobs["REALIGN"][-1])
-        ways = [tile, aligned] if whole else [aligned] * (warps >= 8)
+        ways = [aligned] * (whole or warps >= 8)
+        # Loads of single values lose to realigned ones, where there is room for those.
+        if whole and (width >= 4 or block_n + extra < cols + 7):
+            ways.append(tile)
         # A pipeline costs registers, which realigning has already taken.
         if not whole and warps >= 8 and per_thread == 16 and not aligned["REALIGN"]:
             ways.append(tile.replace(num_stages=4))

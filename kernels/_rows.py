@@ -3,6 +3,7 @@
 The _row_* modules hold their tiles, launches, search space and cost.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -59,7 +60,7 @@ def kernel(cost: RowCost, **parts: Any) -> Kernel:
         **SHAPES,
         knobs={**TILE_KNOBS, "SPLIT": FLAG, "REALIGN": FLAG},
         space=space,
-        shortlist=shortlist,
+        shortlist=partial(shortlist, cost.shared_vectors > 0),
         default=default,
         footprint=cost.footprint,
         unsupported=unsupported,

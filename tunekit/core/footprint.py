@@ -67,6 +67,8 @@ class Footprint(Struct, frozen=True, kw_only=True):
     # Rounds of reducing, one after another, and the barriers of those that cross warps.
     tile_reductions: int = 0
     tile_barriers: int = 0
+    # Partial sums down the columns that warps hand to each other. They conflict in shared memory.
+    tile_column_sums: int = 0
     # What goes through shared memory to change its layout among the threads.
     tile_shuffled_bytes: int = 0
 

@@ -85,9 +85,15 @@ class Constants(Struct, frozen=True, kw_only=True):
     # What each instruction adds to its warp's path; at so many in a step, twice that.
     instruction_cycles: float
     cached_instructions: float
-    # The share of its SM's issue time that a warp waits for, and of its last step that is exposed.
+    # The share of its SM's issue time that a warp waits for.
     issue_wait: float
-    tail_share: float
+    # What each instruction of the last step adds, when no load is left to hide it.
+    tail_cycles: float
+    # The bytes of one thread that cost a second round trip.
+    batch_bytes: float
+    # Between warps: each one's part of a row's sum, and each value of the columns' sums.
+    warp_sum_cycles: float
+    column_sum_cycles: float
 
 
 class Card(NamedTuple):

@@ -30,6 +30,9 @@ class Counts(NamedTuple):
     link_bytes: int
     # What leaves the registers and comes back: to change its layout, or as a spill.
     detour_bytes: int
+    column_sums: int
+    # What each thread loads in a step.
+    thread_bytes: float
     # For the launch.
     dram_bytes: int
     all_spill_bytes: int
@@ -65,11 +68,14 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Cou
         ahead * steps * load_bytes / 16 / threads,
         steps - 1 - again,
         again,
-        footprint.tile_lookups,
+        # A pipeline starts its second load only once it is set up.
+        footprint.tile_lookups + ahead,
         footprint.tile_reductions,
         footprint.tile_barriers,
         steps * load_bytes + footprint.tile_store_bytes,
         footprint.tile_shuffled_bytes + spill_bytes,
+        footprint.tile_column_sums,
+        load_bytes / threads,
         footprint.dram_bytes,
         footprint.tiles * spill_bytes,
         footprint.tiles * footprint.tile_reread_bytes,
@@ -97,8 +103,9 @@ def price(n: Counts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> Cycl
     pace = c.instruction_cycles * (1 + instructions / n.steps / c.cached_instructions)
     running = instructions * pace + c.issue_wait * issue
     work = running + n.reductions * c.reduction_cycles
-    work += n.barriers * (c.reduction_cycles + n.warps * c.warp_sync_cycles)
-    cold = c.loaded_latency * card.latency_cycles
+    work += n.barriers * (c.reduction_cycles + n.warps * c.warp_sum_cycles)
+    # The more that a thread loads, the less of it the compiler has in flight at once.
+    cold = card.latency_cycles * (c.loaded_latency + (n.thread_bytes / c.batch_bytes) ** 2)
     waits = n.cold_loads * cold + n.cached_loads * c.reread_cycles
     loop = n.pipelined * longer(work, (waits + work) / n.lead) + (1 - n.pipelined) * (work + waits)
     path = cold + n.lookups * card.latency_cycles + loop
@@ -113,7 +120,8 @@ def price(n: Counts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> Cycl
     dram = dram_cycles(dram_bytes(n, card, c), n.in_flight_bytes, card, c)
     # With few phases, the SMs load together and then compute together, and DRAM idles.
     sharpness = 1 + (c.dram_overlap - 1) * n.phases / (n.phases + c.mixing_phases)
-    ramp = (c.issue_wait * waves[0].resident * issue + c.tail_share * work) / n.steps
+    ramp = (c.issue_wait * waves[0].resident * issue + c.tail_cycles * instructions) / n.steps
+    ramp += tiles * n.column_sums * c.column_sum_cycles
     steady = blend(sharpness, on_chip, dram)
     waiting, dispatch = rounds * (path - running), tiles * c.dispatch_cycles
     return Cycles(ramp, steady, dram, tiles * link, tiles * issue, waiting, dispatch)

@@ -1,0 +1,61 @@
+"""The model and the search, replayed on the sweeps that nothing was fitted to."""
+
+from statistics import fmean
+
+import pytest
+
+from scripts.accuracy import scores, sweeps
+from scripts.accuracy.scores import Spread
+from tunekit import registry
+from tunekit.model.assess import picks
+
+# A little short of what is reached: the first pick's mean and worst share of the best speed, the
+# same after 16 guided trials, the median error of the time, and the rank correlation.
+FLOORS = {
+    "gemm": (0.955, 0.87, 0.993, 0.96, 0.07, 0.91),
+}
+
+
+@pytest.fixture(params=registry.names())
+def kernel(request):
+    return request.param
+
+
+@pytest.fixture
+def own(kernel):
+    return sweeps.by_kernel(sweeps.read("h100-sxm", "held-out"))[kernel]
+
+
+def test_the_model_is_no_worse(kernel, own):
+    mean, least, _, _, error, correlation = FLOORS[kernel]
+    first = Spread.of(map(scores.first_pick, own))
+    assert first.mean >= mean
+    assert first.least >= least
+    assert fmean(map(scores.time_error, own)) <= error
+    assert fmean(map(scores.rank_correlation, own)) >= correlation
+    # A pick that was never timed could be as bad as any: record the sweep again.
+    assert all(picks(sweep.task)[0] in sweep.times_us for sweep in own)
+
+
+def test_the_search_is_no_worse(kernel, own):
+    _, _, mean, least, _, _ = FLOORS[kernel]
+    guided = Spread.of(scores.searched(sweep, "guided", seeds=3)[0] for sweep in own)
+    assert guided.mean >= mean
+    assert guided.least >= least
+
+
+def test_pruning_takes_what_cannot_launch_and_nothing_fast(own):
+    pruned, doomed = scores.doomed(own)
+    assert pruned >= 0.95 * doomed
+    assert scores.best_pruned(own) < 0.95
+
+
+def test_a_third_of_the_problems_is_set_aside(kernel, own):
+    fitted = sweeps.by_kernel(sweeps.read("h100-sxm", "fit"))[kernel]
+    assert not {sweep.name for sweep in own} & {sweep.name for sweep in fitted}
+    assert 2 * len(own) >= len(fitted)
+
+
+def test_the_gemm_space_has_not_shrunk():
+    for sweep in sweeps.by_kernel(sweeps.read("h100-sxm", "held-out"))["gemm"]:
+        assert len(sweep.task.space().configs) >= sweep.study.search.space_size >= 500

@@ -16,7 +16,8 @@ from tunekit.replay import replay
 from tunekit.store import sweep as sweep_files
 
 DOCS = Path(__file__).parents[2] / "docs"
-CARDS = {"H100": "h100-sxm", "H200": "h200"}
+# Each has a table in the page, under a comment with its name.
+CARDS = {"H100": "h100-sxm"}
 
 
 def markdown(corner: str, columns: dict[str, dict[str, object]]) -> str:
@@ -70,7 +71,6 @@ def public_table(path: Path) -> str:
 
 def main(public: list[str]) -> None:
     cards = {card: sweeps.read(device, "held-out") for card, device in CARDS.items()}
-    cards = {card: listed for card, listed in cards.items() if listed}
     tables = {card: card_table(card, listed) for card, listed in cards.items()}
     tables["resources"] = resources.table()
     if public:

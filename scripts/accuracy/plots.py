@@ -38,7 +38,7 @@ def progress(sweeps: list[Sweep], path: Path) -> None:
         axes.minorticks_off()
         axes.grid(axis="y", linewidth=0.3)
     figure.axes[0].set(ylabel="share of the best speed")
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="lower right")
     _save(figure, path)
 
 

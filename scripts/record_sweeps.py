@@ -15,11 +15,11 @@ import sys
 import time
 import tomllib
 import zlib
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
+from scripts.accuracy.sweeps import FOLDER
 from tunekit import registry
 from tunekit.core.config import parse_pairs
 from tunekit.core.kernel import Task
@@ -31,7 +31,6 @@ from tunekit.search.tuner import versions
 from tunekit.store import naming
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
 
-FOLDER = Path(__file__).parents[1] / "studies" / "sweeps"
 WHOLE, SHARE = 750, 0.05
 # The model's first so many, and the first few of each tile shape among its first half.
 FAVOURITES, EACH_TILE = 80, 2

@@ -12,21 +12,13 @@ from statistics import fmean
 
 from scripts.accuracy import plots, resources, scores, sweeps
 from scripts.accuracy.scores import Spread
+from scripts.accuracy.tables import markdown
 from tunekit.replay import replay
 from tunekit.store import sweep as sweep_files
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Each has a table in the page, under a comment with its name.
 CARDS = {"H100": "h100-sxm"}
-
-
-def markdown(corner: str, columns: dict[str, dict[str, object]]) -> str:
-    rows = [
-        [name, *(str(column[name]) for column in columns.values())]
-        for name in next(iter(columns.values()))
-    ]
-    lines = [[corner, *columns], ["---"] * (len(columns) + 1), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def column(own: list[sweeps.Sweep]) -> dict[str, object]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from scripts.accuracy import sweeps
 from tunekit import registry
 from tunekit.core.config import Config, Value
 from tunekit.core.device import Architecture
@@ -16,10 +17,8 @@ from tunekit.core.trial import Resources
 from tunekit.model import catalog
 from tunekit.model.assess import resources
 from tunekit.model.resources import Usage
-from tunekit.store.study import load
 
 FOLDER = Path(__file__).parents[2] / "studies" / "compiles"
-SWEEPS = FOLDER.parent / "sweeps" / "h100-sxm"
 # A device stands for each target, since a space depends on the number of SMs.
 DEVICES = {
     "sm_80": "a100-80gb",
@@ -92,9 +91,8 @@ def sampled(target: str, set_aside: bool) -> Iterator[Observation]:
 
 
 def swept(set_aside: bool) -> Iterator[Observation]:
-    for file in sorted((SWEEPS / ("held-out" if set_aside else "fit")).glob("*.json.gz")):
-        study = load(file)
-        task = Task(registry.find(study.kernel), study.problem, catalog.find(study.device.name))
+    for sweep in sweeps.read("h100-sxm", "held-out" if set_aside else "fit"):
+        study, task = sweep.study, sweep.task
         for trial in study.trials:
             if trial.resources.compiled:
                 footprint, launches = task.footprint(trial.config), trial.status != "launch_error"

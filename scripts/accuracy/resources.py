@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from scripts.accuracy import compiles
 from scripts.accuracy.compiles import Observation
+from scripts.accuracy.tables import markdown
 from tunekit.core.trial import Resources
 from tunekit.model.assess import resources
 from tunekit.model.occupancy import register_budget
@@ -85,10 +86,7 @@ def table() -> str:
     results = {name: accuracy(observations) for name, observations in columns.items()}
     if swept := list(compiles.swept(set_aside=True)):
         results["H100 sweeps"] = accuracy(swept)
-    cells = [_cells(result) for result in results.values()]
-    lines = [["Problems set aside", *results], ["---"] * (len(results) + 1)]
-    lines += [[row, *(column.get(row, "") for column in cells)] for row in cells[0]]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown("Problems set aside", {name: _cells(each) for name, each in results.items()})
 
 
 def _cells(result: Accuracy) -> dict[str, str]:

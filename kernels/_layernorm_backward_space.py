@@ -16,7 +16,7 @@ from tunekit.core.problem import Problem
 from tunekit.core.space import Count, Space
 from tunekit.kernels import _row_launches, _row_space
 from tunekit.kernels._caps import cap_knob, cap_matters, cap_settings, no_cap
-from tunekit.kernels._row_cost import held_columns, reducing
+from tunekit.kernels._row_cost import held_columns, reducing, threads_across
 from tunekit.model.resources import can_pipeline
 
 KNOBS = {**_row_space.TILE_KNOBS, "programs_per_sm": Count(1, 32)}
@@ -85,7 +85,7 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
         elif block_m == 1 and values > wanted[1]:
             counts = [1]
         elif rows * cols < wanted[0] * device.sms:
-            counts = [1, 2] if values <= max(cols, 1024) else []
+            counts = [1, 2] if block_m == 1 or values <= 1024 else []
         elif values < 768:
             continue
         for warps in knobs["num_warps"]:
@@ -103,10 +103,8 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
 
 def _warps_down(config: Config, run: int, device: Device) -> int:
     """The warps that hold parts of each column's sum; 0 if one warp holds all of it."""
-    warps, block_m = config.count("num_warps"), config.count("BLOCK_M")
-    block_n = config.count("BLOCK_N")
-    run = min(run, max(block_m * block_n // (warps * device.arch.lanes), 1))
-    down = min(warps // cdiv(block_n, run * device.arch.lanes), block_m)
+    warps_across = cdiv(threads_across(config, run, device), device.arch.lanes)
+    down = min(config.count("num_warps") // warps_across, config.count("BLOCK_M"))
     return down if down > 1 else 0
 
 

@@ -19,13 +19,18 @@ def held_columns(block_m: int, block_n: int, reach: int) -> int:
     return block_n if reach <= block_n else min(reach, block_m * block_n)
 
 
+def threads_across(config: Config, run: int, device: Device) -> int:
+    """The threads that share a row, if a load takes `run` values."""
+    threads, block_n = config.count("num_warps") * device.arch.lanes, config.count("BLOCK_N")
+    run = min(run, max(config.count("BLOCK_M") * block_n // threads, 1))
+    return min(max(block_n // run, 1), threads)
+
+
 def reducing(config: Config, run: int, device: Device) -> tuple[int, int]:
-    """The instructions and the barriers of one sum over each row, if a load takes `run` values."""
+    """The instructions and the barriers of one sum over each row."""
     lanes, pieces = device.arch.lanes, 2 if config["EXTRA_N"] else 1
     threads, block_m = config.count("num_warps") * lanes, config.count("BLOCK_M")
-    block_n = config.count("BLOCK_N")
-    # The threads that share a row.
-    across = min(max(block_n // min(run, max(block_m * block_n // threads, 1)), 1), threads)
+    across = threads_across(config, run, device)
     # A shuffle and an add for each halving, and a trip through shared memory between warps.
     each = 2 * (min(across, lanes).bit_length() - 1) + 10 * (across > lanes)
     return pieces * each * max(block_m * across, threads), pieces * (across > lanes)

@@ -59,8 +59,9 @@ def shortlist(weighted: bool, problem: Problem, device: Device) -> Iterator[Conf
     knobs, allowed = _rules(problem, device)
     cols, plain = problem.shape[1], default(problem, device)
     width = access_bytes(problem.item_bytes, cols)
-    # With the most warps, a thread has no registers left for weights.
-    many = knobs["num_warps"][-2 if weighted else -1]
+    # With the most warps, a thread has no registers left for a row's weights beside the row.
+    most = knobs["num_warps"][-1]
+    many = most // 2 if weighted else most
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
     ):
@@ -68,8 +69,10 @@ def shortlist(weighted: bool, problem: Problem, device: Device) -> Iterator[Conf
             block_n + extra >= cols,
             block_m * block_n // (warps * device.arch.lanes),
         )
-        if block_m == 1:
-            likely = 8 <= per_thread <= (64 if whole and warps >= many else 32)
+        if block_m == 1 and whole and warps >= many:
+            likely = 8 <= per_thread <= (64 if warps == many else 16)
+        elif block_m == 1:
+            likely = 8 <= per_thread <= 32
         else:
             # Several rows need no more warps than it takes to fill an SM.
             likely = whole and warps <= 8 and 8 <= per_thread <= (32 if warps <= 2 else 16)
@@ -91,6 +94,9 @@ def shortlist(weighted: bool, problem: Problem, device: Device) -> Iterator[Conf
         small = warps <= 8 or cols > block_n // 2 * MAX_PARTS
         if not whole and small and per_thread > 8 and knobs["SPLIT"][-1]:
             ways.append(tile.replace(SPLIT=True))
+        # ptxas may make many loads of single values wait for each other, to save registers.
+        if width < 4 and warps < 4 and per_thread > 8:
+            ways = [way for way in ways if way["REALIGN"]]
         yield from filter(allowed, dict.fromkeys(ways))
 
 

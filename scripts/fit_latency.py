@@ -18,7 +18,7 @@ from tunekit.model.schedule import Wave
 # The clock over the one that the datasheet's rate is for. Nothing else in the model pins it down.
 KNOWN = {"matrix_boost": 1.08}
 # An error that all of a problem's configs share changes no ranking, so most of it is forgiven.
-FORGIVEN = 0.6
+FORGIVEN = 0.8
 # Errors in log time past this count by their size and not by their square.
 ERROR_SCALE = 0.12
 # What holds a constant that few configs bear on near its start.

@@ -56,7 +56,9 @@ def complete(task: Task, given: Mapping[str, Value]) -> Config:
     """`given`, with the other knobs from the model's best config among the most similar."""
     kernel = task.kernel
     knobs = kernel.parse_knobs(given, task.device)
-    ranked = picks(task)[:1] + [verdict.config for verdict in ranking(task, task.space())]
+    ranked = picks(task)[:1]
+    if knobs or not ranked:
+        ranked += [verdict.config for verdict in ranking(task, task.space())]
     # The sort is stable, so the model's order decides among equally similar configs.
     ranked.sort(key=lambda c: sum(c.get(name) != value for name, value in knobs.items()))
     configs = [config.replace(**knobs) for config in ranked]

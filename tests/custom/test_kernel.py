@@ -1,64 +1,34 @@
-import dataclasses
 import json
-import pickle
-import runpy
 import shutil
-import subprocess
-import sys
 import threading
 
 import pytest
-import rich.console
-import torch
 import triton
 import triton.language as tl
 
 import tunekit
+from tests.custom.example import EXAMPLE, MODEL, QUICK, RMSNORM, SCRIPT, changed, task_of
 from tests.evaluate import fakes
 from tests.support import (
     DTYPES,
     ROOT,
     cli,
     cli_json,
-    environment,
     launch,
     local_device,
     sample,
 )
 from tunekit.core.binary import specialize
-from tunekit.core.kernel import Task
 from tunekit.core.launch import Launch
 from tunekit.core.settings import Settings
 from tunekit.custom.loading import resolve
 from tunekit.evaluate.case import SampleCase
 from tunekit.evaluate.check import Checker
-from tunekit.evaluate.child import Child, ChildError
 from tunekit.evaluate.machine import Machine
 from tunekit.evaluate.remote import RemoteGpu
-from tunekit.model import catalog
 from tunekit.model.resources import least_shared_bytes
-from tunekit.search import identity
-from tunekit.search.tuner import Tuner, versions
+from tunekit.search.tuner import Tuner
 from tunekit.store import winners
-
-EXAMPLE = ROOT / "examples" / "rmsnorm.py"
-RMSNORM = runpy.run_path(str(EXAMPLE))["RMSNORM"]
-MODEL = {"device": "h100-sxm", "mode": "model", "trials": 1}
-QUICK = ("--device", "h100-sxm", "--mode", "model", "--trials", 2)
-
-
-def task_of(kernel, shape=None, dtype="fp16", device=None):
-    found, device = resolve(kernel), device or catalog.find("h100-sxm")
-    return Task(found, found.problem(device, shape, dtype), device)
-
-
-def changed(**fields):
-    return dataclasses.replace(RMSNORM, **fields)
-
-
-@pytest.fixture(autouse=True)
-def own_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 def test_the_example_is_modeled_and_explained_outside_the_checkout(tmp_path):
@@ -91,74 +61,6 @@ def test_the_example_is_right(shape, dtype):
         assert checker.complaint(tensors) is None
 
 
-def test_the_worker_gets_files_lambdas_and_closures():
-    def times(factor):
-        return changed(reference=lambda x, weight: {"y": factor * x.float() * weight})
-
-    child = Child(f"{fakes.__name__}:Referee")
-
-    def ask(kernel):
-        task = task_of(kernel, "2x4")
-        return child.call("answers", SampleCase.of(task), limit_s=120)
-
-    try:
-        assert ask(times(3)) == ("torch.float16", 12, 12)
-        assert ask(f"{EXAMPLE}:RMSNORM") == ("torch.float16", 2, pytest.approx(2))
-        with pytest.raises(ChildError, match=r"the shape \(4,\) for y, not \(2, 4\)"):
-            ask(changed(reference=lambda x, weight: weight))
-        with pytest.raises(ChildError, match="2 results for y"):
-            ask(changed(reference=lambda x, weight: (x, x)))
-    finally:
-        child.close()
-
-
-def test_a_reference_that_has_been_used_can_still_be_sent():
-    task = task_of(changed(reference=lambda x, weight: x * weight), "2x4")
-    tensors = sample(task)
-    case = SampleCase.of(task)
-    expected = case.expected(tensors)["y"]
-    assert torch.equal(pickle.loads(pickle.dumps(case)).expected(tensors)["y"], expected)
-
-
-SCRIPT = """
-import triton, triton.language as tl, tunekit
-from triton.language import constexpr, sigmoid
-SHIFT = tl.constexpr(2.0)
-@triton.jit
-def shifted(values):
-    return sigmoid(values) + SHIFT
-def make(scale):
-    @triton.jit
-    def softmax(x, y, n, BLOCK: constexpr, KIND: constexpr = tl.float32):
-        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(y + at, shifted(tl.load(x + at, at < n).to(KIND)) * scale, at < n)
-    return tunekit.Kernel(
-        softmax, shape={"n": 4096}, inputs={"x": ["n"]}, outputs={"y": lambda m: [m["n"]]},
-        reference=lambda x: (x.sigmoid() + 2) * 3, space={"BLOCK": [128, 100]},
-        grid=lambda m: triton.cdiv(m["n"], m["BLOCK"]),
-        footprint=lambda m: {"load_bytes": 2 * m["BLOCK"], "store_bytes": 2 * m["BLOCK"]})
-print(tunekit.tune(make(tl.constexpr(3.0)), device="h100-sxm", mode="model").to_json())
-"""
-# As IPython runs a cell: its source is in linecache and nowhere else.
-CELL = f"""
-import linecache
-linecache.cache["<cell>"] = 0, None, {SCRIPT!r}.splitlines(True), "<cell>"
-exec(compile({SCRIPT!r}, "<cell>", "exec"))
-"""
-
-
-@pytest.mark.parametrize("code", [SCRIPT, CELL], ids=["script with no main guard", "notebook"])
-def test_a_kernel_that_no_child_could_import(tmp_path, code):
-    (tmp_path / "script.py").write_text(code)
-    command = [sys.executable, "script.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    study = json.loads(done.stdout)
-    assert study["kernel"] == "user_softmax"
-    statuses = {trial["config"]["BLOCK"]: trial["status"] for trial in study["trials"]}
-    assert statuses == {128: "ok", 100: "compile_error"}
-
-
 def test_without_a_footprint_it_is_measured_and_not_modeled(tmp_path):
     kernel = changed(footprint=None, space={"BLOCK_M": [1, 32, 64]})
     with pytest.raises(tunekit.InputError, match="rmsnorm has no footprint"):
@@ -184,52 +86,6 @@ def test_a_file_that_names_code_does_not_import_it(tmp_path):
     (tmp_path / "w.json").write_text(json.dumps(document))
     done = cli("store", "import", "w.json", cwd=tmp_path)
     assert (done.returncode, (tmp_path / "imported").exists()) == (2, False)
-
-
-def test_a_stored_search_follows_the_code_and_not_its_place(tmp_path):
-    def code(text, name="k.py"):
-        (tmp_path / name).write_text(text)
-        task = task_of(f"{tmp_path / name}:KERNEL")
-        return identity.describe(task, task.space(), "modeled", versions())["code"]
-
-    text = SCRIPT.partition("print(")[0] + "KERNEL = make(tl.constexpr(3.0))"
-    assert code(text) == code("# A comment.\n" + text, "moved.py")
-    edits = [("", ""), ("+ SHIFT", "- SHIFT"), ("(2.0)", "(2.5)"), ("(3.0)", "(4.0)")]
-    edits += [("tl.float32", "tl.float64"), ("* 3,", "* 4,")]
-    assert len({code(text.replace(old, new)) for old, new in edits}) == len(edits)
-
-
-@pytest.mark.parametrize(
-    ("setup", "eps"),
-    [
-        ("class C: eps = 1", "C.eps"),
-        ("class B: eps = 1\nclass C(B): pass", "C.eps"),
-        ("class C:\n @staticmethod\n def eps(): return 1", "C.eps()"),
-        ("class C:\n def __call__(self): return 1\nc = C()", "c()"),
-        ("class C: pass\nc = C()\nc.eps = 1", "c.eps"),
-        ("import argparse\nc = argparse.Namespace(eps=1, file=__file__)", "c.eps"),
-        ("import numpy\nc = numpy.float32(1)", "c"),
-        ("import torch\nc = torch.float16", "c.itemsize"),
-        ("c = {(0, 1)}", "max(c)[-1]"),
-    ],
-)
-def test_a_stored_search_follows_values_in_classes_and_objects(tmp_path, setup, eps):
-    def code(setup, name="k.py"):
-        text = EXAMPLE.read_text().replace('"eps": EPS', f'"eps": lambda meta: {eps}')
-        (tmp_path / name).write_text(text + setup)
-        task = task_of(f"{tmp_path / name}:RMSNORM")
-        return identity.describe(task, task.space(), "modeled", versions())["code"]
-
-    assert code(setup) == code("# A comment.\n" + setup, "moved.py")
-    assert code(setup) != code(setup.replace("16", "32").replace("1", "2"))
-
-
-def test_a_stored_search_ignores_the_state_of_installed_packages():
-    console = rich.console.Console()
-    task = task_of(changed(grid=lambda meta: console.log("grid") or meta["rows"]))
-    before = identity.describe(task, task.space(), "modeled", versions())
-    console.width = 33
-    assert identity.describe(task, task.space(), "modeled", versions()) == before
 
 
 def test_constexpr_functions_reach_the_compilers(tmp_path, pool):

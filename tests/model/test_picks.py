@@ -35,6 +35,16 @@ def test_common_widths_have_a_shortlist_with_a_good_config(kernel, cols):
         assert check(make_task(kernel, (rows, cols), dtype), 1.3)
 
 
+@pytest.mark.parametrize("kernel", [name for name in registry.names() if name != "gemm"])
+def test_only_a_tiny_space_has_no_shortlist(kernel):
+    draw = random.Random(0)
+    for _ in range(400):
+        shape = round(2 ** draw.uniform(0, 16)), round(2 ** draw.uniform(3, 17))
+        task = make_task(kernel, shape, draw.choice(["bf16", "fp32"]))
+        listed = any(task.kernel.shortlist(task.problem, task.device))
+        assert listed or len(task.space().configs) <= 40, task.problem
+
+
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_a_shortlist_is_short_and_inside_the_space(seed):
     device = catalog.find(random.Random(seed).choice(DEVICES))

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tunekit import registry
+from tunekit.core.settings import DEFAULT_TRIALS, SAMPLERS
 
 KernelName = Annotated[
     str,
@@ -28,6 +29,13 @@ DeviceName = Annotated[
         "--device",
         metavar="D",
         help="cuda:N, or a name from `devices`. Default: the first GPU, else h100-sxm.",
+    ),
+]
+Sampler = Annotated[str, Option(metavar="NAME", help=f"One of: {', '.join(SAMPLERS)}.")]
+Trials = Annotated[
+    int | None,
+    Option(
+        metavar="N", help=f"Configs to evaluate. Default: up to {DEFAULT_TRIALS}; all for grid."
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]

@@ -8,8 +8,7 @@ from typer import Argument, Option
 
 from tunekit import replay as replaying
 from tunekit.cli import console, summary
-from tunekit.cli.options import Json
-from tunekit.core.settings import DEFAULT_TRIALS, SAMPLERS
+from tunekit.cli.options import Json, Sampler, Trials
 from tunekit.store import sweep as sweeps
 
 
@@ -17,15 +16,8 @@ def replay(
     sweep: Annotated[
         str, Argument(metavar="SWEEP", help="A study or a T4 results file, gzipped or not.")
     ],
-    sampler: Annotated[
-        str, Option(metavar="NAME", help=f"One of: {', '.join(SAMPLERS)}.")
-    ] = "guided",
-    trials: Annotated[
-        int | None,
-        Option(
-            metavar="N", help=f"Configs to evaluate. Default: up to {DEFAULT_TRIALS}; all for grid."
-        ),
-    ] = None,
+    sampler: Sampler = "guided",
+    trials: Trials = None,
     seeds: Annotated[
         int, Option(metavar="N", help="Searches to run, with seeds from 0 up.")
     ] = replaying.DEFAULT_SEEDS,

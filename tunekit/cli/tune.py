@@ -11,10 +11,19 @@ from typer import Option
 
 from tunekit.api import NoWinnerError
 from tunekit.cli import console, summary
-from tunekit.cli.options import SHAPE_HELP, DeviceName, Dtype, Json, KernelName, Options
+from tunekit.cli.options import (
+    SHAPE_HELP,
+    DeviceName,
+    Dtype,
+    Json,
+    KernelName,
+    Options,
+    Sampler,
+    Trials,
+)
 from tunekit.core.config import parse_pairs
 from tunekit.core.kernel import Task
-from tunekit.core.settings import DEFAULT_TRIALS, MODES, SAMPLERS, Settings
+from tunekit.core.settings import MODES, Settings
 from tunekit.core.trial import Trial
 from tunekit.custom.loading import resolve
 from tunekit.evaluate.machine import Machine
@@ -36,19 +45,12 @@ def tune(
     mode: Annotated[
         str, Option(metavar="|".join(MODES), help="auto measures if the device is present.")
     ] = "auto",
-    trials: Annotated[
-        int | None,
-        Option(
-            metavar="N", help=f"Configs to evaluate. Default: up to {DEFAULT_TRIALS}; all for grid."
-        ),
-    ] = None,
+    trials: Trials = None,
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="Time for each shape's search.")
     ] = None,
     seed: Annotated[int, Option(metavar="N", help="The sampler's seed.")] = 0,
-    sampler: Annotated[
-        str, Option(metavar="NAME", help=f"One of: {', '.join(SAMPLERS)}.")
-    ] = "guided",
+    sampler: Sampler = "guided",
     no_prune: Annotated[
         bool, Option("--no-prune", help="Try even the configs that the model rules out.")
     ] = False,

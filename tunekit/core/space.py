@@ -8,6 +8,9 @@ from numbers import Integral
 from tunekit.core.config import Config, Value, spell
 from tunekit.core.errors import InputError, choose, quote
 
+# In a space that a user's study or file describes.
+MAX_KNOBS = 64
+
 
 @dataclass(frozen=True)
 class OneOf:

@@ -105,7 +105,6 @@ class Card(NamedTuple):
     latency_cycles: float
     launch_cycles: float
     cache_bytes: float
-    sms: int
     # Warp instructions that one SM can issue in a cycle.
     issue_rate: float
 
@@ -129,7 +128,6 @@ def card(device: Device) -> Card:
         latency_cycles=measured.latency_us * clock,
         launch_cycles=measured.launch_us * clock,
         cache_bytes=device.l2_bytes,
-        sms=device.sms,
         issue_rate=device.tflops["fp32"] * 5e5 / clock / device.sms / device.arch.lanes,
     )
 

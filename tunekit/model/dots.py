@@ -7,7 +7,7 @@ from tunekit.core.arithmetic import cdiv
 from tunekit.core.device import Device
 from tunekit.core.footprint import Dot, Footprint
 from tunekit.model.constants import Card, Constants
-from tunekit.model.resources import Usage, pipelined
+from tunekit.model.resources import READ_IN_PLACE, Usage, pipelined
 from tunekit.model.schedule import Cycles, Wave, blend, dram_cycles, longer
 
 
@@ -66,33 +66,38 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Cou
     peak = device.peak_tflops(dot.unit if instruction else "fp32")
     copied_bytes = 0 if dot.tma else max(footprint.step_buffer_bytes, load_bytes)
     stored_bytes = 0 if footprint.store_buffer_bytes else footprint.tile_store_bytes
-    shared_share, *rereads = _reuse(footprint, wave.programs)
+    shared_share, row_reread, row_distance, col_reread, col_distance = _reuse(
+        footprint, wave.programs
+    )
     return Counts(
-        footprint.steps,
-        warps,
-        max(4 / warps, 1),
-        lead,
-        ahead,
-        dot.tma,
-        instruction in ("wgmma", "tcgen05"),
-        instruction is None,
-        dot.pieces,
-        2 if dot.pieces > 1 else int(not dot.tma),
-        flops * device.sms * device.clock_mhz / (peak * 1e6),
-        flops * device.peak_tflops("fp16") / peak * bool(instruction),
-        _operand_bytes(dot, instruction, warps, lanes),
-        load_bytes,
-        footprint.step_wasted_bytes,
-        shared_share,
-        copied_bytes / footprint.load_width_bytes / lanes,
-        usage.spill_bytes * warps * lanes,
-        min(footprint.steps, lead),
-        footprint.tile_store_bytes,
-        stored_bytes / footprint.store_width_bytes / lanes,
-        footprint.tile_vector_ops / lanes,
-        footprint.dram_bytes,
-        footprint.tiles * footprint.steps * load_bytes + 1,
-        *rereads,
+        steps=footprint.steps,
+        warps=warps,
+        narrowness=max(4 / warps, 1),
+        lead=lead,
+        pipelined=ahead,
+        tma=dot.tma,
+        in_place=instruction in READ_IN_PLACE,
+        scalar=instruction is None,
+        pieces=dot.pieces,
+        restarts=2 if dot.pieces > 1 else int(not dot.tma),
+        dot_cycles=flops * device.sms * device.clock_mhz / (peak * 1e6),
+        rated_flops=flops * device.peak_tflops("fp16") / peak * bool(instruction),
+        operand_bytes=_operand_bytes(dot, instruction, warps, lanes),
+        load_bytes=load_bytes,
+        wasted_bytes=footprint.step_wasted_bytes,
+        shared_share=shared_share,
+        copies=copied_bytes / footprint.load_width_bytes / lanes,
+        spill_bytes=usage.spill_bytes * warps * lanes,
+        first_steps=min(footprint.steps, lead),
+        store_bytes=footprint.tile_store_bytes,
+        stores=stored_bytes / footprint.store_width_bytes / lanes,
+        epilogue_instructions=footprint.tile_vector_ops / lanes,
+        dram_bytes=footprint.dram_bytes,
+        all_load_bytes=footprint.tiles * footprint.steps * load_bytes + 1,
+        row_reread_bytes=row_reread,
+        row_distance_bytes=row_distance,
+        col_reread_bytes=col_reread,
+        col_distance_bytes=col_distance,
     )
 
 
@@ -101,7 +106,7 @@ def _operand_bytes(dot: Dot, instruction: str | None, warps: int, lanes: int) ->
     if instruction is None:
         # Each thread reads four columns of B for itself.
         return 4 * warps * lanes * dot.k * dot.item_bytes
-    if instruction in ("wgmma", "tcgen05"):
+    if instruction in READ_IN_PLACE:
         # Each instruction reads 64 (or 128) rows of A and all of its columns of B.
         down = cdiv(dot.m, 64 if instruction == "wgmma" else 128)
         across = cdiv(warps // 4, down) if instruction == "wgmma" else 1

@@ -13,7 +13,7 @@ from tunekit.model.registers import WEIGHTS, allocate, holdings
 # Triton's limit on one tensor, and Blackwell's tensor memory in columns of 128 fp32 values.
 _MAX_TILE_ELEMENTS = 2**20
 TENSOR_COLUMNS = 512
-_READ_IN_PLACE = ("wgmma", "tcgen05")
+READ_IN_PLACE = ("wgmma", "tcgen05")
 _ADDRESS_REGISTERS, _GIVEN_UP_REGISTERS = 16, 32
 _budget = cache(register_budget)
 
@@ -145,7 +145,7 @@ def least_shared_bytes(footprint: Footprint, arch: Architecture) -> int:
         return _pipeline_bytes(footprint, arch, instruction, ahead)
     # Without a pipeline, an operand can go straight to registers, unless it is read in place.
     dot = footprint.dot
-    return dot.n * dot.k * dot.item_bytes if dot and instruction in _READ_IN_PLACE else 0
+    return dot.n * dot.k * dot.item_bytes if dot and instruction in READ_IN_PLACE else 0
 
 
 def bytes_ahead(footprint: Footprint, arch: Architecture) -> int:
@@ -165,7 +165,7 @@ def _pipeline_bytes(
         # AMD's pipeline holds in registers what no dot reads.
         return 0
     # The stage being computed is in registers, unless the matrix units read it in place.
-    buffers = footprint.stages - 1 + (instruction in _READ_IN_PLACE)
+    buffers = footprint.stages - 1 + (instruction in READ_IN_PLACE)
     beside = footprint.store_buffer_bytes + footprint.exchange_bytes
     # An operand outside the pipeline takes one buffer, unless it can go to tensor memory.
     rest = 0 if instruction == "tcgen05" else footprint.step_buffer_bytes - ahead

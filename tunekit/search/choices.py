@@ -10,11 +10,10 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from tunekit.core.config import Config, Value
 from tunekit.core.errors import InputError, quote
-from tunekit.core.space import Space
+from tunekit.core.space import MAX_KNOBS, Space
 
 MAX_CONFIGS = 100_000
 MAX_COMBINATIONS = 1_000_000
-MAX_KNOBS = 64
 
 Params = dict[str, Any]
 Choices = Mapping[str, Any] | Iterable[Mapping[str, Any]]

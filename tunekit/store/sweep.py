@@ -9,13 +9,13 @@ from typing import Literal
 
 from tunekit.core.config import Config
 from tunekit.core.errors import InputError
+from tunekit.core.space import MAX_KNOBS
 from tunekit.core.trial import Trial, tally
 from tunekit.store import study as studies
 from tunekit.store import t4
 from tunekit.store.files import read_json
 
 MAX_RECORDS = 100_000
-MAX_KNOBS = 64
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from tunekit.core.launch import MAX_SCRATCH_BYTES
 from tunekit.core.problem import Problem
 from tunekit.core.space import Count, Domain, OneOf, Space
 from tunekit.kernels._caps import cap_knob, cap_matters, no_cap
+from tunekit.kernels._row_cost import RowCost
 from tunekit.kernels._row_launches import partials, tile_width
 from tunekit.model.resources import can_pipeline
 
@@ -54,14 +55,11 @@ def space(problem: Problem, device: Device) -> Space:
     return Space.product(*_rules(problem, device))
 
 
-def shortlist(weighted: bool, problem: Problem, device: Device) -> Iterator[Config]:
-    """Tiles that give a thread 8 to 32 values, or 64 where it takes that to hold a row."""
+def shortlist(cost: RowCost, problem: Problem, device: Device) -> Iterator[Config]:
+    """Tiles that give a thread about 8 to 32 values."""
     knobs, allowed = _rules(problem, device)
     cols, plain = problem.shape[1], default(problem, device)
     width = access_bytes(problem.item_bytes, cols)
-    # With the most warps, a thread has no registers left for a row's weights beside the row.
-    most = knobs["num_warps"][-1]
-    many = most // 2 if weighted else most
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
     ):
@@ -69,8 +67,8 @@ def shortlist(weighted: bool, problem: Problem, device: Device) -> Iterator[Conf
             block_n + extra >= cols,
             block_m * block_n // (warps * device.arch.lanes),
         )
-        if block_m == 1 and whole and warps >= many:
-            likely = 8 <= per_thread <= (64 if warps == many else 16)
+        if block_m == 1 and whole and block_n >= 8192:
+            likely = 8 <= per_thread <= _wide_share(cost, problem, device, block_n, warps)
         elif block_m == 1:
             likely = 8 <= per_thread <= 32
         else:
@@ -91,13 +89,25 @@ def shortlist(weighted: bool, problem: Problem, device: Device) -> Iterator[Conf
         # A pipeline costs registers, which realigning has already taken.
         if not whole and warps >= 8 and per_thread == 16 and not aligned["REALIGN"]:
             ways.append(tile.replace(num_stages=4))
-        small = warps <= 8 or cols > block_n // 2 * MAX_PARTS
-        if not whole and small and per_thread > 8 and knobs["SPLIT"][-1]:
+        # Split rows' times are erratic, and the smallest chunks are the most dependable.
+        finest = block_n == knobs["BLOCK_N"][0] or cols > block_n // 2 * MAX_PARTS
+        if not whole and finest and per_thread * cost.inputs == 16 and knobs["SPLIT"][-1]:
             ways.append(tile.replace(SPLIT=True))
         # ptxas may make many loads of single values wait for each other, to save registers.
-        if width < 4 and warps < 4 and per_thread > 8:
+        if whole and width < 4 and warps < 4 and per_thread > 8:
             ways = [way for way in ways if way["REALIGN"]]
         yield from filter(allowed, dict.fromkeys(ways))
+
+
+def _wide_share(cost: RowCost, problem: Problem, device: Device, block_n: int, warps: int) -> int:
+    """The most values that a thread should hold of a row that fills much of an SM."""
+    rows, cols = problem.shape
+    if block_n > cols and rows > device.sms:
+        # ptxas holds a fourth masked load back, and too few programs fit to hide the wait.
+        return 2 * 16 // problem.item_bytes
+    # With the most warps, a thread has no registers for weights, so half as many take the row.
+    with_weights = {1024: 16, 512: 64} if cost.shared_vectors else {}
+    return with_weights.get(warps * device.arch.lanes, 32)
 
 
 def _rules(problem: Problem, device: Device) -> tuple[dict[str, Any], Callable[[Config], bool]]:

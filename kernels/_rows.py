@@ -60,7 +60,7 @@ def kernel(cost: RowCost, **parts: Any) -> Kernel:
         **SHAPES,
         knobs={**TILE_KNOBS, "SPLIT": FLAG, "REALIGN": FLAG},
         space=space,
-        shortlist=partial(shortlist, cost.shared_vectors > 0),
+        shortlist=partial(shortlist, cost),
         default=default,
         footprint=cost.footprint,
         unsupported=unsupported,

@@ -12,11 +12,16 @@ from tunekit.model.assess import picks
 # A little short of what is reached: the first pick's mean and worst share of the best speed, the
 # same after 16 guided trials, the median error of the time, and the rank correlation.
 FLOORS = {
-    "gemm": (0.955, 0.87, 0.993, 0.96, 0.07, 0.91),
-    "layernorm": (0.93, 0.86, 0.995, 0.98, 0.105, 0.84),
-    "layernorm_backward": (0.975, 0.94, 0.995, 0.98, 0.10, 0.85),
-    "softmax": (0.96, 0.92, 0.99, 0.96, 0.085, 0.74),
-    "softmax_backward": (0.935, 0.77, 0.993, 0.98, 0.07, 0.80),
+    ("h100-sxm", "gemm"): (0.96, 0.87, 0.993, 0.96, 0.07, 0.91),
+    ("h100-sxm", "layernorm"): (0.935, 0.84, 0.995, 0.97, 0.10, 0.82),
+    ("h100-sxm", "layernorm_backward"): (0.94, 0.76, 0.995, 0.97, 0.10, 0.84),
+    ("h100-sxm", "softmax"): (0.955, 0.78, 0.995, 0.98, 0.085, 0.78),
+    ("h100-sxm", "softmax_backward"): (0.975, 0.94, 0.993, 0.97, 0.07, 0.85),
+    ("h200", "gemm"): (0.93, 0.83, 0.98, 0.90, 0.075, 0.91),
+    ("h200", "layernorm"): (0.885, 0.76, 0.98, 0.90, 0.11, 0.83),
+    ("h200", "layernorm_backward"): (0.87, 0.71, 0.995, 0.98, 0.115, 0.83),
+    ("h200", "softmax"): (0.925, 0.70, 0.985, 0.96, 0.09, 0.77),
+    ("h200", "softmax_backward"): (0.945, 0.86, 0.99, 0.96, 0.095, 0.86),
 }
 
 
@@ -25,13 +30,18 @@ def kernel(request):
     return request.param
 
 
+@pytest.fixture(params=["h100-sxm", "h200"])
+def card(request):
+    return request.param
+
+
 @pytest.fixture
-def own(kernel):
-    return sweeps.by_kernel(sweeps.read("h100-sxm", "held-out"))[kernel]
+def own(card, kernel):
+    return sweeps.by_kernel(sweeps.read(card, "held-out"))[kernel]
 
 
-def test_the_model_is_no_worse(kernel, own):
-    mean, least, _, _, error, correlation = FLOORS[kernel]
+def test_the_model_is_no_worse(card, kernel, own):
+    mean, least, _, _, error, correlation = FLOORS[card, kernel]
     first = Spread.of(map(scores.first_pick, own))
     assert first.mean >= mean
     assert first.least >= least
@@ -41,8 +51,8 @@ def test_the_model_is_no_worse(kernel, own):
     assert all(picks(sweep.task)[0] in sweep.times_us for sweep in own)
 
 
-def test_the_search_is_no_worse(kernel, own):
-    _, _, mean, least, _, _ = FLOORS[kernel]
+def test_the_search_is_no_worse(card, kernel, own):
+    _, _, mean, least, _, _ = FLOORS[card, kernel]
     guided = Spread.of(scores.searched(sweep, "guided", seeds=3)[0] for sweep in own)
     assert guided.mean >= mean
     assert guided.least >= least

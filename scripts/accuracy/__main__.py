@@ -18,7 +18,7 @@ from tunekit.store import sweep as sweep_files
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Each has a table in the page, under a comment with its name.
-CARDS = {"H100": "h100-sxm"}
+CARDS = {"H100": "h100-sxm", "H200": "h200"}
 
 
 def column(own: list[sweeps.Sweep]) -> dict[str, object]:

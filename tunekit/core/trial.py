@@ -25,11 +25,21 @@ class Resources(Struct, frozen=True, kw_only=True):
     compiled: bool = False
 
 
+class Energy(Struct, frozen=True):
+    """What the whole card draws while one call is repeated without a pause."""
+
+    joules: Annotated[float, Meta(gt=0)]
+    watts: float
+    # The time of a call under that load, which the power limit can make longer than `time_us`.
+    sustained_us: Microseconds
+
+
 class Timing(Struct, frozen=True):
     """A median time, and the distance between the quartiles where it was measured."""
 
     time_us: Microseconds
     spread_us: float | None = None
+    energy: Energy | None = None
 
 
 class Trial(Struct, frozen=True):
@@ -42,6 +52,7 @@ class Trial(Struct, frozen=True):
     spread_us: float | None = None
     predicted_us: Microseconds | None = None
     resources: Resources = field(default_factory=Resources)
+    energy: Energy | None = None
 
     def __post_init__(self) -> None:
         if (self.status == "ok") != (self.time_us is not None):

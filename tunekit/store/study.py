@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Any, Final, Literal, TypeVar
+from typing import Annotated, Any, Final, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
+from tunekit.core.conditions import Conditions
 from tunekit.core.config import Config, Value
 from tunekit.core.errors import InputError, quote
 from tunekit.core.problem import Problem, Work
-from tunekit.core.trial import Microseconds, Resources, Timing, Trial
+from tunekit.core.trial import Energy, Microseconds, Resources, Timing, Trial
 from tunekit.store.files import read_json, write_atomically
 
 SCHEMA_VERSION: Final = 1
@@ -31,20 +32,26 @@ class DeviceInfo(Struct, frozen=True):
 
 
 class Best(Struct, frozen=True):
-    """The winner: the fastest trial."""
+    """A winner: the fastest trial, or under the objective `energy` the most frugal."""
 
     config: Config
     time_us: Microseconds
     spread_us: float | None = None
     predicted_us: Microseconds | None = None
     resources: Resources = field(default_factory=Resources)
+    energy: Energy | None = None
 
     @classmethod
     def of(cls, trial: Trial | None) -> "Best | None":
         if trial is None or trial.time_us is None:
             return None
         return cls(
-            trial.config, trial.time_us, trial.spread_us, trial.predicted_us, trial.resources
+            trial.config,
+            trial.time_us,
+            trial.spread_us,
+            trial.predicted_us,
+            trial.resources,
+            trial.energy,
         )
 
 
@@ -57,6 +64,7 @@ class SearchInfo(Struct, frozen=True):
     timeout_s: float | None
     prune: bool
     space_size: int
+    objective: str = "time"
 
 
 class Study(Struct, frozen=True, kw_only=True):
@@ -70,13 +78,25 @@ class Study(Struct, frozen=True, kw_only=True):
     source: Literal["measured", "modeled"]
     # False if the search was interrupted or broke off.
     complete: bool = True
+    # In a workload: why the problem could not be tuned, and how often a step runs it.
+    failure: str | None = None
+    calls: Annotated[int, Meta(ge=1)] | None = None
     search: SearchInfo | None = None
+    conditions: Conditions | None = None
     work: Work | None = None
     # None if no config worked.
     best: Best | None
     # torch, its limits and default, timed in the winner's last round; modeled studies have default.
     baselines: dict[str, Timing] = field(default_factory=dict)
+    # Where energy was measured: the trials that none beats in both time and energy, fastest first.
+    front: tuple[Best, ...] = ()
     trials: tuple[Trial, ...]
+
+    @property
+    def torch_us(self) -> float | None:
+        """The faster of torch's ways, if it was measured."""
+        times_us = [t.time_us for name, t in self.baselines.items() if name in ("torch", "fused")]
+        return min(times_us, default=None)
 
     def __repr__(self) -> str:
         return (

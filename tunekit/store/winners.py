@@ -55,7 +55,6 @@ class Winner(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise InputError("the study is modeled, and the store takes only measured winners")
         if study.best is None or not study.complete:
             raise InputError("the study is incomplete or has no winner")
-        torchs = [t.time_us for name, t in study.baselines.items() if name in ("torch", "fused")]
         return cls(
             kernel=study.kernel,
             device=study.device.name,
@@ -63,7 +62,7 @@ class Winner(Struct, frozen=True, kw_only=True, omit_defaults=True):
             problem=study.problem,
             config=study.best.config,
             time_us=study.best.time_us,
-            torch_us=min(torchs, default=None),
+            torch_us=study.torch_us,
         )
 
 

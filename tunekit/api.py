@@ -51,6 +51,7 @@ def tune(
     sampler: str = "guided",
     prune: bool = True,
     storage: str | os.PathLike[str] | None = None,
+    objective: str = "time",
 ) -> Study:
     """Find the fastest config of a kernel for one problem.
 
@@ -62,7 +63,7 @@ def tune(
     from tunekit.search.tuner import Tuner
 
     found = resolve(kernel)
-    settings = Settings.parse(sampler, trials, timeout, seed, prune)
+    settings = Settings.parse(sampler, trials, timeout, seed, prune, objective)
     with (
         nullcontext() if storage is None else Storage(storage) as kept,
         Machine(device, mode) as machine,

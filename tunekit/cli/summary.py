@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunekit.cli import console
 from tunekit.core.problem import SHORT_DTYPES, Problem
-from tunekit.core.trial import Resources, tally
+from tunekit.core.trial import Energy, Resources, tally
 from tunekit.model.constants import caveat
 from tunekit.store.study import Best, Study
 
@@ -43,7 +43,16 @@ def show(study: Study, path: Path) -> None:
     measured = study.source == "measured"
     source = "measured" if measured else "modeled: every time is a prediction, nothing was run"
     title = f"{heading(study.kernel, study.problem, study.device.name)}, {source}"
-    console.show_facts(title, [*_winner(study, study.best), *_trials(study), ("study", str(path))])
+    console.show_facts(
+        title,
+        [
+            *_winner(study, study.best),
+            *_energy(study),
+            *_card(study),
+            *_trials(study),
+            ("study", str(path)),
+        ],
+    )
 
 
 def _winner(study: Study, best: Best) -> Iterator[tuple[str, str]]:
@@ -72,6 +81,31 @@ def _winner(study: Study, best: Best) -> Iterator[tuple[str, str]]:
     yield "compiled", resources(best.resources)
     if mark and (doubt := caveat(device.name, device.arch, device.calibrated)):
         yield "model", doubt
+
+
+def _energy(study: Study) -> Iterator[tuple[str, str]]:
+    def words(energy: Energy) -> str:
+        flops = study.work.flops if study.work else 0
+        yielded = f", {flops / energy.joules / 1e12:.3g} TFLOP/s per watt" if flops else ""
+        return f"{energy.joules:.4g} J at {energy.watts:.0f} W{yielded}"
+
+    if study.best and study.best.energy:
+        sustained = duration(study.best.energy.sustained_us)
+        yield "energy", f"{words(study.best.energy)}; {sustained} a call when sustained"
+    if (torch := study.baselines.get("torch")) and torch.energy:
+        yield "", f"torch: {words(torch.energy)}"
+    for at, point in enumerate(study.front):
+        assert point.energy is not None
+        facts = f"{duration(point.time_us)}, {words(point.energy)}: {point.config}"
+        yield "" if at else "front", facts
+
+
+def _card(study: Study) -> Iterator[tuple[str, str]]:
+    if card := study.conditions:
+        spans = ((card.sm_mhz, "MHz"), (card.memory_mhz, "MHz memory"), (card.temperature_c, "C"))
+        parts = [f"{' to '.join(map(str, dict.fromkeys(s)))} {unit}" for s, unit in spans if s]
+        reasons = " and ".join(card.throttle_reasons)
+        yield "card", ", ".join([*parts, f"throttled by {reasons}" if reasons else "not throttled"])
 
 
 def _trials(study: Study) -> Iterator[tuple[str, str]]:

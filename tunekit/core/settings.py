@@ -9,6 +9,7 @@ from tunekit.core.errors import InputError, choose, quote, whole_number
 
 MODES = ("auto", "measure", "model")
 SAMPLERS = ("guided", "tpe", "random", "grid")
+OBJECTIVES = ("time", "energy", "pareto")
 DEFAULT_TRIALS = 48
 # A search that may end early never does so before this many.
 FEWEST_TRIALS = 16
@@ -20,6 +21,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     timeout_s: float | None = None
     seed: int = 0
     prune: bool = True
+    objective: str = "time"
+
+    @property
+    def metered(self) -> bool:
+        return self.objective != "time"
 
     @property
     def trial_budget(self) -> int | None:
@@ -28,7 +34,13 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def parse(
-        cls, sampler: str, trials: int | None, timeout: float | None, seed: int, prune: bool
+        cls,
+        sampler: str,
+        trials: int | None,
+        timeout: float | None,
+        seed: int,
+        prune: bool,
+        objective: str = "time",
     ) -> "Settings":
         numeric = isinstance(timeout, Real) and not isinstance(timeout, bool)
         if timeout is not None and not (numeric and 0 < timeout < math.inf):
@@ -39,4 +51,5 @@ class Settings(Struct, frozen=True, kw_only=True):
             timeout_s=None if timeout is None else float(timeout),
             seed=whole_number("seed", seed, 0, 2**32 - 1),
             prune=bool(prune),
+            objective=choose("objective", objective, OBJECTIVES),
         )

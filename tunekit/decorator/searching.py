@@ -20,6 +20,7 @@ from tunekit.decorator.rig import Rig
 from tunekit.decorator.site import Site
 from tunekit.decorator.terms import Invocation, Terms
 from tunekit.decorator.trials import Trials
+from tunekit.evaluate.watch import Watch
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
 
 # Up to the first many configs, all are tried. Of more, half are, up to the second many.
@@ -50,7 +51,10 @@ def search(
         sampler="grid" if whole else "guided", trials=budget, timeout_s=terms.timeout_s
     )
 
+    watch = Watch(site.uuid)
+
     def show(trial: Trial) -> None:
+        watch.timed(trial.config)
         if printing():
             print(f"Autotuning kernel {name} with config {trial.config}: {_outcome(trial)}")
 
@@ -61,7 +65,7 @@ def search(
         from tunekit.search.tuner import versions
 
         loop = Search(Space.of(list(configs)), {}, {}, settings)
-        loop.run(evaluator, show)
+        loop.run(evaluator, show, lambda trial: watch.raced([trial.config]))
     best, device = loop.best, site.device
     study = Study(
         schema_version=SCHEMA_VERSION,
@@ -73,6 +77,7 @@ def search(
         versions=versions(),
         source="measured",
         search=SearchInfo(settings.sampler, 0, budget, terms.timeout_s, True, len(configs)),
+        conditions=watch.conditions(loop.trials),
         best=Best.of(best),
         trials=loop.trials,
     )
@@ -106,5 +111,7 @@ def _warn(study: Study) -> None:
         if trial.status in ("compile_error", "launch_error")
         and "Assertion" not in str(trial.reason)
     ]
+    if study.conditions and study.conditions.warning:
+        notes.append(f"finds that {study.conditions.warning}")
     for note in notes if study.best else ():
         warnings.warn(f"tunekit, tuning {study.kernel}, {note}", stacklevel=2)

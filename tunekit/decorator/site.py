@@ -29,6 +29,7 @@ class Site:
     where: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
     # None for a GPU that the model does not know.
     device: Device | None = None
+    uuid: str | None = None
     # Whether a worker can map its memory.
     shares = False
 
@@ -105,5 +106,5 @@ def _gpu(index: int) -> Site:
     try:
         device = catalog.describe(gpu)
     except UnsupportedError:
-        return Gpu(gpu.name, where)
-    return Gpu(device.name, where, device)
+        return Gpu(gpu.name, where, None, gpu.uuid)
+    return Gpu(device.name, where, device, gpu.uuid)

@@ -15,6 +15,7 @@ from tunekit.core.settings import MODES
 from tunekit.evaluate.base import Evaluator
 from tunekit.evaluate.measured import Measured
 from tunekit.evaluate.modeled import Modeled
+from tunekit.evaluate.nvml import Sensors
 from tunekit.evaluate.pool import CompilePool, cores
 from tunekit.evaluate.remote import RemoteGpu, driver_present
 from tunekit.model import catalog
@@ -27,7 +28,11 @@ _MODELING_COMPILERS = 4
 class Machine:
     """A device, with the compilers and GPU worker that every study on it shares."""
 
-    def __init__(self, device: str | None, mode: str) -> None:
+    def __init__(self, device: str | None, mode: str, compilers: int | None = None) -> None:
+        """`compilers` limits the cores that it takes, where it shares them with others."""
+        self._compilers = compilers or cores()
+        # The CUDA indices of the GPUs that fit the request, of which it uses the first.
+        self.indices: list[int] = []
         self._stack = ExitStack()
         self._pool: CompilePool | None = None
         # The worker, if times are to be measured.
@@ -65,41 +70,40 @@ class Machine:
         options: Mapping[str, Value] | None,
     ) -> Task:
         """The task that a user's words describe, if this machine can take it on."""
-        if not self.gpu:
-            kernel.require_footprint()
-        problem = kernel.problem(self.device, shape, dtype, options)
-        sizes = [(o.size_bytes, o.role) for o in kernel.operands(problem)]
-        # Each tensor also exists at twice the width, and torch makes outputs of its own.
-        needed = sum(size * (3 if role == "input" else 4) for size, role in sizes)
-        if self.gpu and needed > self.device.memory_bytes:
-            raise InputError(
-                f"measuring {kernel.name} {problem.shape_text} needs {gibibytes(needed)} with its "
-                f"reference, and {self.device.name} has {gibibytes(self.device.memory_bytes)}. "
-                "Use a smaller shape, or --mode model."
-            )
-        return Task(kernel, problem, self.device)
+        return make_task(kernel, shape, dtype, options, self.device, self.gpu is not None)
 
-    def evaluator(self, task: Task) -> Evaluator:
-        return Measured(task, self.pool, self.gpu) if self.gpu else Modeled(task, self.pool)
+    def evaluator(self, task: Task, metered: bool = False) -> Evaluator:
+        if metered:
+            self.require_meter()
+        if self.gpu:
+            return Measured(task, self.pool, self.gpu, metered=metered)
+        return Modeled(task, self.pool)
+
+    def require_meter(self) -> None:
+        """Raise unless energy can be measured."""
+        if self.gpu is None or self.device.arch.vendor != "nvidia":
+            raise unmetered(self.device, self.gpu is not None)
+        Sensors(self.gpu.uuid or "").joules()
 
     def _start_pool(self, size: int) -> CompilePool:
-        self._pool = CompilePool(size)
+        self._pool = CompilePool(min(size, self._compilers))
         self._stack.callback(self._pool.close)
         return self._pool
 
     def _select(self, name: str | None, mode: str) -> Device:
-        index, named = _parse_device(name)
+        index, named = parse_device(name)
         if named and mode == "model":
             return named
 
-        worker, local = None, []
+        worker, surveyed = None, []
         if driver_present():
             worker = RemoteGpu()
             self._stack.callback(worker.close)
             if mode != "model":
                 # One core is left to the worker, and all start while it imports torch.
                 self._start_pool(cores() - 1)
-            local = [catalog.describe(gpu) for gpu in worker.survey()]
+            surveyed = worker.survey()
+        local = [catalog.describe(gpu) for gpu in surveyed]
 
         matches = [
             i
@@ -108,6 +112,9 @@ class Machine:
         ]
         if worker and matches and mode != "model":
             self.gpu, worker.index = worker, matches[0]
+            worker.uuid = surveyed[worker.index].uuid
+            alike = [i for i, gpu in enumerate(local) if gpu.name == local[matches[0]].name]
+            self.indices = matches if index is not None else alike
         elif worker:
             worker.close()
         if matches:
@@ -120,7 +127,38 @@ class Machine:
         return named or catalog.find(catalog.DEFAULT_DEVICE)
 
 
-def _parse_device(name: str | None) -> tuple[int | None, Device | None]:
+def make_task(
+    kernel: Kernel,
+    shape: Shape | None,
+    dtype: object,
+    options: Mapping[str, Value] | None,
+    device: Device,
+    measured: bool,
+) -> Task:
+    if not measured:
+        kernel.require_footprint()
+    problem = kernel.problem(device, shape, dtype, options)
+    sizes = [(o.size_bytes, o.role) for o in kernel.operands(problem)]
+    # Each tensor also exists at twice the width, and torch makes outputs of its own.
+    needed = sum(size * (3 if role == "input" else 4) for size, role in sizes)
+    if measured and needed > device.memory_bytes:
+        raise InputError(
+            f"measuring {kernel.name} {problem.shape_text} needs {gibibytes(needed)} with its "
+            f"reference, and {device.name} has {gibibytes(device.memory_bytes)}. "
+            "Use a smaller shape, or --mode model."
+        )
+    return Task(kernel, problem, device)
+
+
+def unmetered(device: Device, measured: bool) -> InputError:
+    cause = "is not NVIDIA's" if measured else "is only modeled here, and energy has no model"
+    return InputError(
+        f"the objectives energy and pareto need an NVIDIA GPU to measure on through NVML, "
+        f"and {device.name} {cause}. Use --objective time."
+    )
+
+
+def parse_device(name: str | None) -> tuple[int | None, Device | None]:
     """A local GPU's index, or a catalog entry, or neither."""
     if name is None:
         return None, None

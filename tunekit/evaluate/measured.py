@@ -11,10 +11,12 @@ from tunekit.core.binary import Call
 from tunekit.core.config import Config
 from tunekit.core.kernel import Task
 from tunekit.core.trial import Trial
+from tunekit.evaluate import energy
 from tunekit.evaluate.base import Final
 from tunekit.evaluate.case import SampleCase
 from tunekit.evaluate.pool import Build, CompilePool
 from tunekit.evaluate.remote import Outcome, RemoteGpu
+from tunekit.evaluate.watch import Watch
 from tunekit.model.assess import assess, resources
 
 # A config this many times slower than the best so far is timed only roughly.
@@ -25,9 +27,17 @@ class Measured:
     source: Literal["measured", "modeled"] = "measured"
 
     def __init__(
-        self, task: Task, pool: CompilePool, gpu: RemoteGpu, hopeless: float = _HOPELESS
+        self,
+        task: Task,
+        pool: CompilePool,
+        gpu: RemoteGpu,
+        hopeless: float = _HOPELESS,
+        metered: bool = False,
     ) -> None:
+        """If `metered`, each config that works has its energy measured too."""
         self.width = pool.size
+        self.watch = Watch(gpu.uuid)
+        self._metered = metered
         self._task = task
         self._pool = pool
         self._gpu = gpu
@@ -83,6 +93,10 @@ class Measured:
         if self._screen(default).status == "ok":
             entrants["default"] = default.calls
         outcomes = self._gpu.race(self._case, entrants) | failures
+        self.watch.raced(trial.config for trial in finalists)
+        for name, calls in (entrants | {"torch": None}).items() if self._metered else ():
+            if name in outcomes and name != "default":
+                outcomes[name] = self._gpu.meter(self._case, calls, outcomes[name], energy.FINAL_S)
         trials = [_with_outcome(trial, outcomes.pop(str(trial.config))) for trial in finalists]
         return Final(trials, {name: o.timing for name, o in outcomes.items() if o.timing})
 
@@ -93,6 +107,9 @@ class Measured:
         key = tuple((call.binary.digest, call.grid, _scalars(call)) for call in build.calls)
         if key not in self._outcomes:
             outcome = self._gpu.screen(self._case, build.calls, self._hopeless * self._best_us)
+            self.watch.timed(build.config)
+            if self._metered:
+                outcome = self._gpu.meter(self._case, build.calls, outcome, energy.SCREEN_S)
             self._outcomes[key] = outcome
             if outcome.timing:
                 self._best_us = min(self._best_us, outcome.timing.time_us)
@@ -113,4 +130,5 @@ def _with_outcome(trial: Trial, outcome: Outcome) -> Trial:
         reason=outcome.reason,
         time_us=timing.time_us if timing else None,
         spread_us=timing.spread_us if timing else None,
+        energy=timing.energy if timing else None,
     )

@@ -25,4 +25,5 @@ def properties(index: int) -> Properties:
         clock_mhz=gpu.clock_rate / 1000,
         memory_clock_mhz=gpu.memory_clock_rate / 1000,
         memory_bus_bits=gpu.memory_bus_width,
+        uuid=str(gpu.uuid),
     )

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tunekit.core.binary import Call
 from tunekit.core.device import Calibration, Device
 from tunekit.core.errors import TunekitError
 from tunekit.core.trial import Status, Timing
+from tunekit.evaluate import energy
 from tunekit.evaluate.case import Case
 from tunekit.evaluate.child import Child, ChildDied, ChildError, ChildHung
 from tunekit.model.catalog import Properties
@@ -36,7 +38,9 @@ def driver_present() -> bool:
 
 class RemoteGpu:
     def __init__(self, factory: str = "tunekit.evaluate.worker:Worker") -> None:
+        # The GPU to run on, as CUDA and as NVML name it.
         self.index = 0
+        self.uuid: str | None = None
         self._factory = factory
         self._child = Child(factory)
         self._staged: Case | None = None
@@ -84,6 +88,24 @@ class RemoteGpu:
             for name, calls in entrants.items():
                 outcomes |= self.race(case, {name: calls})
         return outcomes
+
+    def meter(
+        self, case: Case, calls: Sequence[Call] | None, timed: Outcome, window_s: float
+    ) -> Outcome:
+        """`timed`, with the energy of those calls, or for None that of torch."""
+        if timed.timing is None:
+            return timed
+        self.stage(case)
+        try:
+            found = self._child.call(
+                "meter", calls, window_s, limit_s=self._limit_s + energy.PATIENCE_S
+            )
+        except ChildError as error:
+            if (failure := self._failure(error)).status == "launch_error":
+                # These calls have launched before, so the fault is the meter's.
+                raise TunekitError(f"energy could not be measured: {error}") from None
+            return failure
+        return replace(timed, timing=replace(timed.timing, energy=found))
 
     def close(self) -> None:
         self._child.close()

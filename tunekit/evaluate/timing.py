@@ -61,8 +61,7 @@ class Replay:
         self.warm()
         # A busy host can stall one short replay, and only ever makes it look slower.
         readings = [self.enqueue() for _ in range(3)]
-        torch.cuda.synchronize()
-        self.rough_us = min(read() for read in readings)
+        self.rough_us: float = min(read() for read in readings)
 
     def lengthen(self) -> "Replay":
         """Repeat the lap until a replay is long enough to time precisely."""
@@ -71,13 +70,20 @@ class Replay:
             self._capture(laps)
         return self
 
-    def enqueue(self) -> Callable[[], float]:
-        """Start a replay. The result gives microseconds per call, once the GPU is done."""
+    def enqueue(self, least_us: float = 0) -> Callable[[], float]:
+        """Start a replay, or enough to take that long. The result waits, and gives us per call."""
+        repeats = math.ceil(least_us / (self.rough_us * self._calls)) if least_us else 1
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         start.record()
-        self._graph.replay()
+        for _ in range(repeats):
+            self._graph.replay()
         end.record()
-        return lambda: float(start.elapsed_time(end)) * 1000 / self._calls
+
+        def read() -> float:
+            end.synchronize()
+            return float(start.elapsed_time(end)) * 1000 / (repeats * self._calls)
+
+        return read
 
     def warm(self) -> None:
         self._graph.replay()
@@ -105,9 +111,7 @@ def interleave(replays: Mapping[str, Replay], rounds: int, rest: float) -> dict[
             started = time.perf_counter()
             # The untimed replay hides the timed one's launch, and leaves L2 as its own calls do.
             replays[name].warm()
-            read = replays[name].enqueue()
-            torch.cuda.synchronize()
-            samples[name].append(read())
+            samples[name].append(replays[name].enqueue()())
             time.sleep(min(rest * (time.perf_counter() - started), 0.01))
     return {name: _summary(times) for name, times in samples.items()}
 

@@ -1,5 +1,6 @@
 """The GPU worker: it is sent binaries and arguments, and needs no kernel's source to run them."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from tunekit.core.binary import Call
 from tunekit.core.device import Calibration, Device
 from tunekit.core.errors import TunekitError
 from tunekit.core.launch import scratch
-from tunekit.core.trial import Timing
+from tunekit.core.trial import Energy, Timing
+from tunekit.evaluate import energy
 from tunekit.evaluate.binding import allocate, bind
 from tunekit.evaluate.case import Case
 from tunekit.evaluate.check import Checker
 from tunekit.evaluate.child import summarize
+from tunekit.evaluate.nvml import Sensors
 from tunekit.evaluate.probe import properties
 from tunekit.evaluate.remote import Outcome
 from tunekit.evaluate.timing import Replay, Tensors, interleave, sample_sets
@@ -27,6 +30,8 @@ _RACE_ROUNDS = 15
 # Idle time after each burst, as a multiple of it. Without any, an H200 meets its power limit
 # within 100 ms of GEMM and slows by an eighth, so that a time depends on what ran before it.
 _REST = 1.0
+# After a window of full load, for the clock to come back before anything is timed.
+_RECOVERY_S = 0.25
 
 
 class Worker:
@@ -88,6 +93,18 @@ class Worker:
         for name, timing in timings.items():
             outcomes[name] = replace(outcomes.get(name, Outcome("ok")), timing=timing)
         return outcomes
+
+    def meter(self, calls: Sequence[Call] | None, window_s: float) -> Energy:
+        """The energy of a config that has been checked, or for None that of torch."""
+        assert self._stage is not None
+        if calls is None:
+            replay = self._stage.baselines["torch"]
+        else:
+            replay = Replay(self._runner(calls), self._stage.sets).lengthen()
+        sensors = Sensors(properties(torch.cuda.current_device()).uuid)
+        found = energy.measure(lambda: replay.enqueue(energy.BATCH_US), sensors.joules, window_s)
+        time.sleep(_RECOVERY_S)
+        return found
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

@@ -32,6 +32,7 @@ class Properties(Struct, frozen=True, kw_only=True):
     clock_mhz: float
     memory_clock_mhz: float
     memory_bus_bits: int
+    uuid: str = ""
 
     @property
     def name(self) -> str:

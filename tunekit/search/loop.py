@@ -10,6 +10,7 @@ from tunekit.core.settings import FEWEST_TRIALS, Settings
 from tunekit.core.space import Space
 from tunekit.core.trial import Timing, Trial
 from tunekit.evaluate.base import Evaluator
+from tunekit.search.objective import cost, front
 from tunekit.search.proposer import Proposer
 
 _FINALISTS = 4
@@ -85,6 +86,8 @@ class Search:
             ranking = self._ranking()
             finalists = [t for t in ranking if t.config not in self._confirmed][:_FINALISTS]
             finalists += [t for t in ranking if t.config in self._confirmed][:_FINALISTS]
+            unseen = [t for t in front(ranking) if t.config not in self._confirmed]
+            finalists += [t for t in unseen if t not in finalists][:_FINALISTS]
             final = evaluator.confirm(finalists)
             for trial in final.trials:
                 self.evaluated[trial.config] = trial
@@ -122,6 +125,7 @@ class Search:
                 on_trial(trial)
 
     def _ranking(self) -> list[Trial]:
-        """Fastest first, and among equals the confirmed."""
+        """Best first, and among equals the confirmed."""
         working = (trial for trial in self.evaluated.values() if trial.time_us is not None)
-        return sorted(working, key=lambda t: (t.time_us, t.config not in self._confirmed))
+        objective = self._settings.objective
+        return sorted(working, key=lambda t: (cost(t, objective), t.config not in self._confirmed))

@@ -13,6 +13,7 @@ from tunekit.core.space import Space
 from tunekit.core.trial import Trial
 from tunekit.search.guide import Guide
 from tunekit.search.lattice import Lattice
+from tunekit.search.objective import aim
 from tunekit.search.samplers import GuideSampler, ListSampler, OrderedSampler, distributions
 
 
@@ -40,7 +41,8 @@ class Proposer:
         self._distributions = distributions(lattice)
         self._open = np.array([config in candidates for config in space.configs])
         self._running: dict[Config, optuna.Trial] = {}
-        self._times_us: dict[int, float] = {}
+        self._aims: dict[int, float] = {}
+        self._objective = settings.objective
 
         engine: optuna.samplers.BaseSampler
         if sampler == "tpe":
@@ -61,8 +63,8 @@ class Proposer:
         position = lattice.position(trial.params)
         if position is None or not self._open[position]:
             # TPE repeats itself and falls into holes. Answer it, and try the nearest new config.
-            if position in self._times_us:
-                self._report(trial, self._times_us[position])
+            if position in self._aims:
+                self._report(trial, self._aims[position])
             else:
                 self._report(trial, None)
             steps = lattice.distances(lattice.point(trial.params))
@@ -92,11 +94,12 @@ class Proposer:
     def tell(self, result: Trial) -> None:
         trial = self._running.pop(result.config)
         position = self._lattice.position(trial.params)
-        if result.time_us is not None and position is not None:
-            self._times_us[position] = result.time_us
-        self._report(trial, result.time_us)
+        value = aim(result, self._objective)
+        if value is not None and position is not None:
+            self._aims[position] = value
+        self._report(trial, value)
 
-    def _report(self, trial: optuna.Trial, time_us: float | None) -> None:
+    def _report(self, trial: optuna.Trial, value: float | None) -> None:
         # TPE ignores a FAIL, but learns to avoid a broken constraint.
-        trial.set_constraint("runs", float(time_us is None))
-        self._study.tell(trial, time_us, TrialState.PRUNED if time_us is None else None)
+        trial.set_constraint("runs", float(value is None))
+        self._study.tell(trial, value, TrialState.PRUNED if value is None else None)

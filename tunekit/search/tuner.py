@@ -10,9 +10,11 @@ from tunekit.core.settings import Settings
 from tunekit.core.trial import Trial
 from tunekit.core.version import VERSION
 from tunekit.evaluate.machine import Machine
+from tunekit.evaluate.measured import Measured
 from tunekit.search import identity, prior
 from tunekit.search.history import History
 from tunekit.search.loop import Search
+from tunekit.search.objective import front
 from tunekit.search.storage import Storage
 from tunekit.store import winners
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
@@ -27,7 +29,7 @@ class Tuner:
         self._task = task
         self._settings = settings
         # First, so that the compilers start while the space is being ranked.
-        self._evaluator = machine.evaluator(task)
+        self._evaluator = machine.evaluator(task, settings.metered)
         space = task.space()
         self._space_size = len(space.configs)
         pruned, predicted_us = prior.forecast(task, space.configs, settings.prune)
@@ -41,6 +43,8 @@ class Tuner:
         self.history: History | None = None
         if storage:
             about = identity.describe(task, space, self._evaluator.source, versions())
+            # Trials without their energy would be of no use.
+            about |= {"metered": True} if settings.metered else {}
             self.history = History(storage, identity.study_name(task, about), about, space)
             self._search.resume(self.history.trials.values())
 
@@ -69,31 +73,27 @@ class Tuner:
         best = Best.of(self._search.best)
         if history and best:
             history.conclude(best)
+        study = self.study()
+        if study.conditions and study.conditions.warning:
+            warnings.warn(study.conditions.warning, stacklevel=2)
         # The ops have no use for the winner of a user's kernel.
         if self._evaluator.source == "measured" and best and not self._task.kernel.definition:
             try:
-                winners.remember(winners.Winner.of(self.study()), self._task)
+                winners.remember(winners.Winner.of(study), self._task)
             except InputError as error:
                 warnings.warn(f"the winner is not stored for the ops: {error}", stacklevel=2)
 
     def study(self) -> Study:
         task, settings, best = self._task, self._settings, self._search.best
-        device, work = task.device, task.kernel.work(task.problem)
+        evaluator, trials = self._evaluator, self._search.trials
+        work = task.kernel.work(task.problem)
         return Study(
             schema_version=SCHEMA_VERSION,
             kernel=task.kernel.name,
             problem=task.problem,
-            device=DeviceInfo(
-                device.name,
-                device.product,
-                device.arch.name,
-                device.sms,
-                device.dram_gbps,
-                device.peak_tflops(work.unit),
-                device.calibration is not None,
-            ),
+            device=DeviceInfo.of(task.device, work),
             versions=versions(),
-            source=self._evaluator.source,
+            source=evaluator.source,
             complete=self._complete,
             search=SearchInfo(
                 settings.sampler,
@@ -102,11 +102,16 @@ class Tuner:
                 settings.timeout_s,
                 settings.prune,
                 self._space_size,
+                settings.objective,
             ),
+            conditions=evaluator.watch.conditions(trials)
+            if isinstance(evaluator, Measured)
+            else None,
             work=work,
             best=Best.of(best),
             baselines=self._search.baselines,
-            trials=self._search.trials,
+            front=tuple(filter(None, map(Best.of, front(trials)))),
+            trials=trials,
         )
 
 

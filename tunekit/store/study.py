@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 
 from tunekit.core.conditions import Conditions
 from tunekit.core.config import Config, Value
+from tunekit.core.device import Device
 from tunekit.core.errors import InputError, quote
 from tunekit.core.problem import Problem, Work
 from tunekit.core.trial import Energy, Microseconds, Resources, Timing, Trial
@@ -29,6 +30,12 @@ class DeviceInfo(Struct, frozen=True):
     peak_tflops: float | None = None
     # Whether the predictions rest on measured rates, and not on the datasheet alone.
     calibrated: bool | None = None
+
+    @classmethod
+    def of(cls, device: Device, work: Work) -> "DeviceInfo":
+        peaks = device.dram_gbps, device.peak_tflops(work.unit)
+        calibrated = device.calibration is not None
+        return cls(device.name, device.product, device.arch.name, device.sms, *peaks, calibrated)
 
 
 class Best(Struct, frozen=True):

@@ -24,7 +24,7 @@ _DEPTH_CHANGE = [1 if byte in b"[{" else -1 for byte in range(256)]
 
 def read_json(path: Path) -> Any:
     """The document in a plain or gzipped file, in UTF-8, UTF-16 or UTF-32."""
-    content = _read(path)
+    content = read_bytes(path)
     try:
         content = content.decode(json.detect_encoding(content)).encode()
     except UnicodeError:
@@ -47,17 +47,18 @@ def _number(text: str) -> float:
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
-def _read(path: Path) -> bytes:
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    """What a plain or gzipped file holds."""
     try:
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            content = stream.read(MAX_BYTES + 1)
+            content = stream.read(limit + 1)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path}: the gzip stream is truncated or damaged: {error}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB, which is the limit")
+    if len(content) > limit:
+        raise InputError(f"{path}: larger than {limit >> 20} MiB, which is the limit")
     return content
 
 

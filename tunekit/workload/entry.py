@@ -1,0 +1,161 @@
+"""One row of a workload, from the words that a person or a spreadsheet wrote for it."""
+
+import difflib
+import functools
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+
+from tunekit import registry
+from tunekit.core.config import Config, parse_pairs
+from tunekit.core.errors import InputError, choose, quote, unknown, whole_number
+from tunekit.core.kernel import Kernel
+from tunekit.core.problem import MAX_EXTENT, parse_dtype, parse_shape
+from tunekit.core.space import FLAG, Count
+
+MAX_CALLS = 10**12
+# Names for remarks, which are skipped without a word.
+NOTES = ("note", "notes", "comment", "comments", "description", "name", "label", "layer", "id")
+
+_FLAGS = {"yes": True, "no": False, "1": True, "0": False}
+# What people and exports put in a cell that does not apply.
+_UNSET = ("", "-", "n/a", "na", "null")
+
+
+class Entry(Struct, frozen=True):
+    # The registry's name of a built-in kernel; a file never names code to import.
+    kernel: str
+    shape: tuple[int, ...]
+    # torch's name, or None to take the device's default.
+    dtype: str | None = None
+    # Those that were given, parsed.
+    options: Config = field(default_factory=Config)
+    calls: int = 1
+
+
+class Row(NamedTuple):
+    # Where it is in its file, such as "line 7".
+    place: str
+    cells: Iterable[tuple[str, Any]]
+
+
+class Pairs(tuple[tuple[str, Any], ...]):
+    """A JSON object, in which a key that is given twice is still there twice."""
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+@functools.cache
+def _kernels() -> dict[str, Kernel]:
+    return {name: registry.find(name) for name in registry.names()}
+
+
+@functools.cache
+def columns() -> tuple[str, ...]:
+    options = {name: None for kernel in _kernels().values() for name in kernel.options}
+    return ("kernel", "shape", "dtype", "calls", *options, "options")
+
+
+@functools.lru_cache(maxsize=256)
+def column(word: str) -> str | None:
+    """The column that a heading or key names, or None for another. A near miss is an error."""
+    name = word.strip().lower()
+    if name in columns():
+        return name
+    if not is_note(name) and difflib.get_close_matches(name[:100], columns(), cutoff=0.7):
+        raise unknown("column", word.strip(), [*columns(), "note"])
+    return None
+
+
+def is_note(word: str) -> bool:
+    return word.strip().lower() in NOTES or word.strip().startswith(("#", "_"))
+
+
+def parse(cells: Iterable[tuple[str, Any]]) -> Entry:
+    """The entry with these values in these columns, checked as far as needs no device."""
+    given: dict[str, Any] = {}
+    for name, value in _flat(cells):
+        if given.setdefault(name, value) != value:
+            raise InputError(f"{name} is given twice, with different values")
+    if "kernel" not in given:
+        raise InputError(f"the kernel is missing. Choose from: {', '.join(_kernels())}.")
+    kernel = _kernels()[choose("kernel", given.pop("kernel"), _kernels())]
+    shape = _shape(kernel, given.pop("shape", None))
+    dtype = parse_dtype(given.pop("dtype")) if "dtype" in given else None
+    calls = whole_number("calls", _number("calls", given.pop("calls", 1)), 1, MAX_CALLS)
+    options = Config({name: _option(kernel, name, value, dtype) for name, value in given.items()})
+    kernel.parse(shape, dtype or "float16", options)
+    return Entry(kernel.name, shape, dtype, options, calls)
+
+
+def _flat(cells: Iterable[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+    """The cells that hold something, with each of the `options` as one of its own."""
+    for name, value in cells:
+        value = value.strip() if isinstance(value, str) else value
+        # A spreadsheet shows a count of zero as a dash.
+        unset = ("",) if name == "calls" else _UNSET
+        if value is None or (isinstance(value, str) and value.lower() in unset):
+            continue
+        if name != "options":
+            yield name, value
+            continue
+        if not isinstance(value, str | Pairs):
+            raise InputError(f'options must be like {{"layout": "nn"}}, not {quote(value)}')
+        pairs = parse_pairs([value]).items() if isinstance(value, str) else value
+        yield from _flat((choose("option", key, columns()[4:-1]), each) for key, each in pairs)
+
+
+def _shape(kernel: Kernel, shape: Any) -> tuple[int, ...]:
+    if shape is None:
+        example = "x".join(map(str, kernel.default_shape))
+        raise InputError(f"the shape is missing: expected {'x'.join(kernel.axes)}, as in {example}")
+    if isinstance(shape, list):
+        shape = [_number("a size", size) for size in shape]
+    elif isinstance(shape, str) and re.search(r"[, ]0[0-9]{2}|^(?=.*[xX×]).*[0-9],[0-9]{3}", shape):
+        # Or 4,096 would pass for 4 by 96.
+        raise InputError(f"bad shape {quote(shape)}: write sizes without thousands separators")
+    sizes = parse_shape(shape, kernel.axes, kernel.default_shape)
+    if max(sizes) > MAX_EXTENT:
+        raise InputError(f"bad shape {quote(shape)}: an axis has at most {MAX_EXTENT}")
+    return sizes
+
+
+def _option(kernel: Kernel, name: str, value: Any, dtype: str | None) -> Any:
+    if name not in kernel.options:
+        raise InputError(f"{kernel.name} has no option {name}; leave it empty, not {quote(value)}")
+    option = kernel.options[name]
+    if isinstance(option.domain, Count):
+        value = _number(name, value)
+    elif option.domain == FLAG:
+        value = _FLAGS.get(str(value).lower(), value)
+    value = option.domain.parse(name, value)
+    if dtype is None and option.dtypes and value != option.default:
+        raise InputError(f"option {name} is for {' and '.join(option.dtypes)}; give that dtype")
+    return value
+
+
+def _number(name: str, value: Any) -> Any:
+    """A whole number as any locale writes it. What is none comes back as it was."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, str) or len(value) > 40:
+        return value
+    text = value.strip()
+    if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", text):
+        raise InputError(
+            f"{name} {quote(text)} is ambiguous, as the mark may be for thousands or decimals; "
+            "write a whole number without it"
+        )
+    grouped = re.fullmatch(
+        r"([1-9][0-9]{0,2}([.,'\s])[0-9]{3}(?:\2[0-9]{3})*)(?!\2)([.,]0+)?", text
+    )
+    if grouped:
+        return int(grouped[1].replace(grouped[2], ""))
+    if re.fullmatch(r"\+?[0-9]+([.,][0-9]*)?([eE]\+?[0-9]{1,2})?", text):
+        number = Decimal(text.replace(",", "."))
+        return int(number) if number == int(number) else value
+    return value

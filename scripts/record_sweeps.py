@@ -25,9 +25,9 @@ from tunekit.core.config import parse_pairs
 from tunekit.core.kernel import Task
 from tunekit.evaluate.machine import Machine
 from tunekit.evaluate.measured import Measured
+from tunekit.evaluate.versions import versions
 from tunekit.model.assess import picks, ranking
 from tunekit.runtime import lookup
-from tunekit.search.tuner import versions
 from tunekit.store import naming
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
 

@@ -25,17 +25,23 @@ def memory_bytes(pid: int) -> int:
     return total
 
 
-for command in sys.argv[1:]:
+def measure(command: str, quiet: bool = False) -> tuple[float, int]:
+    """Seconds, and the most bytes."""
     with tempfile.TemporaryDirectory() as scratch:
         env = os.environ | {"TRITON_CACHE_DIR": scratch, "TUNEKIT_HOME": scratch}
         started, peak = time.perf_counter(), 0
         arguments = [sys.executable, "-m", "tunekit", *command.split()]
-        with subprocess.Popen(arguments, cwd=scratch, env=env) as process:
+        stdout = subprocess.DEVNULL if quiet else None
+        with subprocess.Popen(arguments, cwd=scratch, env=env, stdout=stdout) as process:
             while process.poll() is None:
                 peak = max(peak, memory_bytes(process.pid))
                 time.sleep(0.02)
         if process.returncode:
             sys.exit(process.returncode)
-        print(
-            f"== {command}: {time.perf_counter() - started:.2f} s, {peak / 1e9:.2f} GB", flush=True
-        )
+        return time.perf_counter() - started, peak
+
+
+if __name__ == "__main__":
+    for command in sys.argv[1:]:
+        seconds, peak = measure(command)
+        print(f"== {command}: {seconds:.2f} s, {peak / 1e9:.2f} GB", flush=True)

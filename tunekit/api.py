@@ -24,6 +24,8 @@ class NoWinnerError(TunekitError):
         self.study = study
 
     def __str__(self) -> str:
+        if self.study.failure:
+            return f"{self.study.kernel} {self.study.problem.shape_text}: {self.study.failure}"
         groups = [f"  {n} {t.status}, such as: {t.reason}" for n, t in tally(self.study.trials)]
         head = f"no config of {self.study.kernel} {self.study.problem.shape_text} worked:"
         return "\n".join([head, *groups])

@@ -2,8 +2,8 @@ import pytest
 import rich.console
 
 from tests.custom.example import EXAMPLE, SCRIPT, changed, task_of
+from tunekit.evaluate.versions import versions
 from tunekit.search import identity
-from tunekit.search.tuner import versions
 
 
 def test_a_stored_search_follows_the_code_and_not_its_place(tmp_path):

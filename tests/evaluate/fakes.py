@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from tunekit.core.trial import Timing
+from tunekit.core.trial import Energy, Timing
 from tunekit.evaluate.compiler import Compiler
 from tunekit.evaluate.remote import Outcome
 
@@ -72,6 +72,23 @@ class Worker:
     def synchronize(self):
         if self.faulted:
             raise RuntimeError("an illegal memory access was encountered")
+
+
+class MeteredWorker(Worker):
+    """Every config works. A larger BLOCK_M is faster, and above 4 it uses more energy."""
+
+    def screen(self, calls, hopeless_us):
+        return Outcome("ok", timing=Timing(10 + calls[0].grid[0] / 16))
+
+    def meter(self, calls, window_s):
+        block_m = 1024 // calls[0].grid[0] if calls else 1
+        joules = {1: 0.5, 2: 0.3, 4: 0.2, 8: 0.4, 16: 0.35}[block_m]
+        return Energy(joules, 300.0, joules / 300e-6)
+
+
+class BrokenMeter(MeteredWorker):
+    def meter(self, calls, window_s):
+        raise RuntimeError("the counter is gone")
 
 
 class Referee:

@@ -22,10 +22,11 @@ from tunekit.evaluate.machine import Machine
 from tunekit.evaluate.measured import Measured
 from tunekit.evaluate.modeled import Modeled
 from tunekit.evaluate.remote import RemoteGpu
+from tunekit.evaluate.versions import versions
 from tunekit.search import identity
 from tunekit.search.loop import Search
 from tunekit.search.storage import Storage
-from tunekit.search.tuner import Tuner, versions
+from tunekit.search.tuner import Tuner
 
 # The command line, killed outright as it starts on its sixth config.
 KILLED = """

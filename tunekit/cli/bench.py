@@ -9,7 +9,7 @@ from typer import Argument, Option
 from tunekit import registry
 from tunekit.api import NoWinnerError
 from tunekit.bench import Result, race, suite
-from tunekit.cli import console, tune
+from tunekit.cli import console, shapes
 from tunekit.cli.options import DeviceName, Json
 from tunekit.core.errors import InputError, choose
 from tunekit.core.kernel import Kernel, Task
@@ -17,6 +17,7 @@ from tunekit.core.problem import parse_sizes
 from tunekit.core.settings import Settings
 from tunekit.custom.loading import resolve
 from tunekit.evaluate.machine import Machine
+from tunekit.evaluate.versions import versions
 from tunekit.store import naming
 from tunekit.store.study import Best, Study, load
 
@@ -42,8 +43,6 @@ def bench(
     json: Json = False,
 ) -> None:
     """Tune each kernel's suite of shapes, and time the winners beside torch and the limit."""
-    from tunekit.search.tuner import versions
-
     found = [resolve(name) for name in kernels or registry.names()]
     wanted = _shapes(found, shape or [])
     results = []
@@ -75,7 +74,7 @@ def _shapes(kernels: Sequence[Kernel], words: Sequence[str]) -> set[tuple[int, .
 def _winner(task: Task, machine: Machine, folder: Path | None) -> Best:
     if folder is None:
         studies: list[Study] = []
-        tune.run(task, Settings(), machine, None, studies)
+        shapes.run(task, Settings(), machine, None, studies)
         [study] = studies
     else:
         path = folder / f"{naming.stem(task)}.json"

@@ -1,5 +1,7 @@
 """Arguments that several commands share."""
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -7,13 +9,8 @@ from typer import Argument, Option
 from tunekit import registry
 from tunekit.core.settings import DEFAULT_TRIALS, SAMPLERS
 
-KernelName = Annotated[
-    str,
-    Argument(
-        metavar="KERNEL",
-        help=f"{', '.join(registry.names())}, or your own Kernel as FILE.py:NAME or MODULE:NAME.",
-    ),
-]
+KERNEL_HELP = f"{', '.join(registry.names())}, or your own Kernel as FILE.py:NAME or MODULE:NAME."
+KernelName = Annotated[str, Argument(metavar="KERNEL", help=KERNEL_HELP)]
 SHAPE_HELP = "ROWSxCOLS, or MxNxK for gemm."
 Dtype = Annotated[
     str | None,
@@ -39,3 +36,7 @@ Trials = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+
+
+def user_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises for an unknown user)

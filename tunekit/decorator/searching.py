@@ -20,6 +20,7 @@ from tunekit.decorator.rig import Rig
 from tunekit.decorator.site import Site
 from tunekit.decorator.terms import Invocation, Terms
 from tunekit.decorator.trials import Trials
+from tunekit.evaluate.versions import versions
 from tunekit.evaluate.watch import Watch
 from tunekit.store.study import SCHEMA_VERSION, Best, DeviceInfo, SearchInfo, Study
 
@@ -62,7 +63,6 @@ def search(
         evaluator = Trials(configs, rig, terms, site)
         # Only now, so that Optuna loads while the other processes start.
         from tunekit.search.loop import Search
-        from tunekit.search.tuner import versions
 
         loop = Search(Space.of(list(configs)), {}, {}, settings)
         loop.run(evaluator, show, lambda trial: watch.raced([trial.config]))

@@ -2,15 +2,14 @@
 
 import warnings
 from collections.abc import Callable
-from importlib import metadata
 
 from tunekit.core.errors import InputError
 from tunekit.core.kernel import Task
 from tunekit.core.settings import Settings
 from tunekit.core.trial import Trial
-from tunekit.core.version import VERSION
 from tunekit.evaluate.machine import Machine
 from tunekit.evaluate.measured import Measured
+from tunekit.evaluate.versions import versions
 from tunekit.search import identity, prior
 from tunekit.search.history import History
 from tunekit.search.loop import Search
@@ -75,7 +74,10 @@ class Tuner:
             history.conclude(best)
         study = self.study()
         if study.conditions and study.conditions.warning:
-            warnings.warn(study.conditions.warning, stacklevel=2)
+            warnings.warn(
+                f"{study.kernel} {study.problem.shape_text}: {study.conditions.warning}",
+                stacklevel=2,
+            )
         # The ops have no use for the winner of a user's kernel.
         if self._evaluator.source == "measured" and best and not self._task.kernel.definition:
             try:
@@ -113,11 +115,3 @@ class Tuner:
             front=tuple(filter(None, map(Best.of, front(trials)))),
             trials=trials,
         )
-
-
-def versions() -> dict[str, str]:
-    """Read from the installed metadata, since importing torch takes seconds."""
-    import triton
-
-    others = {name: metadata.version(name) for name in ("torch", "optuna")}
-    return {"tunekit": VERSION, "triton": triton.__version__, **others}

@@ -1,0 +1,174 @@
+"""`tunekit tune KERNEL`: one kernel at one or more shapes."""
+
+import math
+import os
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tunekit.api import NoWinnerError
+from tunekit.cli import console, summary
+from tunekit.cli.options import user_path
+from tunekit.core.config import Value
+from tunekit.core.device import Device
+from tunekit.core.errors import InputError
+from tunekit.core.kernel import Kernel, Task
+from tunekit.core.settings import Settings
+from tunekit.core.trial import Trial
+from tunekit.evaluate.machine import Machine, make_task
+from tunekit.store import files, naming
+from tunekit.store.study import Study
+
+if TYPE_CHECKING:
+    from tunekit.search.storage import Storage
+    from tunekit.workload.crew import Crew
+
+
+@dataclass(frozen=True)
+class Request:
+    kernel: Kernel
+    shapes: Sequence[str | None]
+    dtype: str | None
+    options: Mapping[str, Value]
+    settings: Settings
+    out: str | None
+
+    def __post_init__(self) -> None:
+        for shape in self.shapes:
+            # Typing errors are reported before any process starts.
+            self.kernel.parse(shape, self.dtype or "fp16", self.options)
+
+    def tasks(self, device: Device, measured: bool, note: str | None) -> dict[Path, Task]:
+        """Each with the path of its study, which can be written."""
+        asked = (
+            make_task(self.kernel, shape, self.dtype, self.options, device, measured)
+            for shape in self.shapes
+        )
+        tasks = {task.problem: task for task in asked}.values()
+        paths = {_destination(task, self.out, len(tasks), measured): task for task in tasks}
+        for path in paths:
+            files.prepare(path)
+        if note:
+            console.note(note)
+        return paths
+
+
+def here(
+    request: Request, device: str | None, mode: str, storage: str | None, studies: list[Study]
+) -> Generator[Path, None, None]:
+    """Gives the path of each study as that joins `studies`."""
+    with (
+        nullcontext() if storage is None else _open(storage) as kept,
+        Machine(device, mode) as machine,
+    ):
+        if request.settings.metered:
+            machine.require_meter()
+        for path, task in request.tasks(machine.device, bool(machine.gpu), machine.note).items():
+            run(task, request.settings, machine, path, studies, kept)
+            yield path
+
+
+def spread(
+    request: Request, hiring: AbstractContextManager["Crew"], studies: list[Study]
+) -> Generator[Path, None, None]:
+    """As `here`, on a cluster."""
+    from tunekit.workload.job import Job
+    from tunekit.workload.runner import remember, save
+
+    if request.kernel.definition:
+        raise InputError("--ray takes only the built-in kernels, which every worker has")
+    with hiring as crew:
+        tasks = request.tasks(crew.device, crew.measured, crew.note).items()
+        paths = {Job(t.kernel.name, t.problem, request.settings): path for path, t in tasks}
+        finished = {}
+        for job, study in crew.run(list(paths)):
+            finished[job] = study, save(study, paths[job])
+            remember(study, crew)
+    for study, path in map(finished.__getitem__, paths):
+        studies.append(study)
+        yield path
+
+
+def show(
+    saved: Generator[Path, None, None], studies: list[Study], several: bool, json: bool
+) -> None:
+    stdout = sys.stdout
+    # What a Kernel's callbacks print must not end up in the JSON.
+    with redirect_stdout(sys.stderr if json else stdout), closing(saved):
+        try:
+            for path in saved:
+                if not json and studies[-1].best:
+                    summary.show(studies[-1], path)
+                else:
+                    console.note(f"The {studies[-1].source} study is saved in {path}")
+        finally:
+            if json and studies:
+                documents = ",".join(study.to_json() for study in studies)
+                stdout.write(f"[{documents}]\n" if several else documents)
+    failures = [NoWinnerError(study) for study in studies if study.failure or not study.best]
+    for failure in failures[:-1]:
+        console.note(f"error: {failure}")
+    if failures:
+        raise failures[-1]
+
+
+def _open(location: str) -> "Storage":
+    from tunekit.search.storage import Storage
+
+    return Storage(location)
+
+
+def run(
+    task: Task,
+    settings: Settings,
+    machine: Machine,
+    path: Path | None,
+    studies: list[Study],
+    storage: "Storage | None" = None,
+) -> None:
+    """Tune behind a progress bar. However it ends, the study joins `studies` and is saved."""
+    from tunekit.search.tuner import Tuner
+
+    tuner = Tuner(task, settings, machine, storage)
+    if storage and tuner.history:
+        verb = f"Resuming after {tuner.spent} trials:" if tuner.spent else "Starting"
+        console.note(f"{verb} the study {tuner.history.name} in {storage.label}")
+    best_us = best.time_us if (best := tuner.study().best) else math.inf
+    try:
+        with console.progress() as progress:
+            name = f"{task.kernel.name} {task.problem.shape_text}"
+            bar = progress.add_task(name, total=tuner.budget, completed=tuner.spent, status="")
+
+            def advance(trial: Trial) -> None:
+                nonlocal best_us
+                best_us = min(best_us, trial.time_us or math.inf)
+                status = f"best {summary.duration(best_us)}{'' if machine.gpu else ' predicted'}"
+                progress.update(bar, advance=1, status=status if best_us < math.inf else "")
+
+            tuner.run(advance)
+    finally:
+        study = tuner.study()
+        studies.append(study)
+        if path and study.complete:
+            study.save(path)
+        elif path:
+            # Part of a study must not replace a whole one.
+            partial = study.save(naming.unused(path))
+            done = sum(trial.status != "pruned" for trial in study.trials)
+            console.note(f"Stopped early. {done} trials are saved, marked incomplete, in {partial}")
+
+
+def _destination(task: Task, out: str | None, count: int, measured: bool) -> Path:
+    name = naming.stem(task) + ("" if measured else "-modeled")
+    if out is None:
+        return naming.unused(Path("studies", f"{task.device.name}-{name}.json"))
+    path = user_path(out)
+    is_file = path.name.endswith((".json", ".json.gz"))
+    if out.endswith(os.sep) or os.path.isdir(path) or (count > 1 and not is_file):  # noqa: PTH112
+        return path / f"{name}.json"
+    if count > 1:
+        return naming.tagged(path, task.problem.shape_text)
+    return path

@@ -24,17 +24,16 @@ class Sweep:
     trials: Mapping[Config, Trial]
     # None for a T4 file.
     study: studies.Study | None
-
-    @property
-    def source(self) -> Literal["measured", "modeled"]:
-        return self.study.source if self.study else "measured"
+    source: Literal["measured", "modeled"]
 
     @property
     def best_us(self) -> float:
         return min(trial.time_us for trial in self.trials.values() if trial.time_us)
 
     @classmethod
-    def of(cls, records: Iterable[Trial], study: studies.Study | None = None) -> "Sweep":
+    def of(
+        cls, records: Iterable[Trial], study: studies.Study | None = None, modeled: bool = False
+    ) -> "Sweep":
         # A pruned config was never run, so nothing is known of it.
         run = [trial for trial in records if trial.status != "pruned"]
         if not any(trial.time_us for trial in run):
@@ -47,7 +46,8 @@ class Sweep:
         for trial in run:
             config = Config({name: trial.config.get(name) for name in names})
             groups.setdefault(config, []).append(trial)
-        return cls({config: _merged(config, group) for config, group in groups.items()}, study)
+        trials = {config: _merged(config, group) for config, group in groups.items()}
+        return cls(trials, study, study.source if study else "modeled" if modeled else "measured")
 
 
 def read(path: str | os.PathLike[str]) -> Sweep:
@@ -65,9 +65,9 @@ def read(path: str | os.PathLike[str]) -> Sweep:
     study = None
     if key == "trials":
         study = studies.decode(path, document, studies.Study, studies.SCHEMA_VERSION, "study")
-    records = study.trials if study else t4.decode(path, document)
+    records, modeled = (study.trials, False) if study else t4.decode(path, document)
     try:
-        return Sweep.of(records, study)
+        return Sweep.of(records, study, modeled)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -12,6 +12,9 @@ from tunekit.core.config import Config, Value
 from tunekit.core.errors import InputError, choose, quote
 from tunekit.core.trial import Status, Trial
 
+# A prediction is never named `time`, which any reader would take for a measurement.
+MODELED_TIME = "modeled_time"
+
 _STATUSES: dict[str, Status] = {
     "correct": "ok",
     "compile": "compile_error",
@@ -57,6 +60,8 @@ class _Result(Struct):
 
 class _Metadata(Struct):
     timeunit: str | None = None
+    # Not part of T4, so another tool may put anything here.
+    source: Any = None
 
 
 class _File(Struct):
@@ -65,8 +70,8 @@ class _File(Struct):
     metadata: _Metadata = field(default_factory=_Metadata)
 
 
-def decode(path: Path, document: Any) -> list[Trial]:
-    """A trial for each result. A file that is not T4 raises InputError, with the cause."""
+def decode(path: Path, document: Any) -> tuple[list[Trial], bool]:
+    """A trial for each result, and whether any is modeled. A bad file raises InputError."""
     try:
         file = msgspec.convert(document, _File)
     except msgspec.ValidationError as error:
@@ -80,7 +85,9 @@ def decode(path: Path, document: Any) -> list[Trial]:
             trials.append(_trial(result, file.metadata.timeunit or "ms"))
         except InputError as error:
             raise InputError(f"{path}: results[{index}]: {error}") from None
-    return trials
+    # The results say so too, since a tool that merges files may drop the metadata.
+    predicted = any(MODELED_TIME in (result.objectives or ()) for result in file.results)
+    return trials, predicted or file.metadata.source == "modeled"
 
 
 def _trial(result: _Result, file_unit: str) -> Trial:

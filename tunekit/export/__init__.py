@@ -1,0 +1,1 @@
+"""A study in the formats of other tools. Each module's `render` gives the text."""

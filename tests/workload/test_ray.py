@@ -61,7 +61,7 @@ def test_a_killed_worker_changes_no_study(tmp_path):
 
 
 HOST = """
-import contextlib, json, subprocess, sys
+import contextlib, json, os, subprocess, sys
 from tunekit.evaluate.versions import versions
 from tunekit.model import catalog
 from tunekit.workload import cluster, connection
@@ -77,7 +77,7 @@ with connection.connect("local", num_gpus=3) as environment:
         crew = cluster.gather(None, "auto", order, stack, Assorted)
     address = ray.get_runtime_context().gcs_address
     command = [sys.executable, "-m", "tunekit", "tune", *sys.argv[2:], "--ray", address]
-    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
     print(json.dumps([crew.device.name, crew.size, crew.note, json.loads(done.stdout)]))
 """
 
@@ -85,8 +85,10 @@ with connection.connect("local", num_gpus=3) as environment:
 def test_the_commonest_gpu_is_chosen_and_a_running_cluster_can_be_joined(tmp_path):
     shapes = ["softmax", "--shape", "4096x512", "--shape", "8x64", *MODEL, "--json"]
     command = [sys.executable, "-c", HOST, tmp_path, *shapes, "--out", tmp_path / "o"]
+    # Ray only counts them.
+    env = environment(CUDA_VISIBLE_DEVICES="97,98,99")
     done = subprocess.run(
-        command, cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=280
+        command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=280
     )
     assert done.returncode == 0, done.stderr
     name, size, note, studies = json.loads(done.stdout)

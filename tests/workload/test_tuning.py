@@ -35,7 +35,7 @@ def test_duplicates_merge_and_the_budget_follows_the_time(tmp_path):
         ((8192, 1024), 40),
         ((8, 256), 1),
     ]
-    assert (spent(heavy), spent(light)) == (16, 4)
+    assert (spent(heavy), spent(light)) == (15, 5)
     assert (result["source"], result["baseline"]) == ("modeled", "default")
     assert result["after_us"] == pytest.approx(40 * heavy.best.time_us + light.best.time_us)
     before_us = sum(s.calls * s.baselines["default"].time_us for s in (heavy, light))

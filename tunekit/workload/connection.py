@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import re
+import secrets
 import signal
 import site
 import socket
@@ -34,16 +35,18 @@ def connect(address: str, **resources: Any) -> Iterator[dict[str, str]]:
         with tempfile.TemporaryDirectory(prefix="tunekit-ray-") as scratch:
             # Ray asks the clouds' metadata servers where it runs, unless it finds this file.
             Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
-            home = {"HOME": str(Path.home())}
-            packages = {
+            # Or Ray would make one, and say so.
+            (token := Path(scratch, "token")).write_text(secrets.token_hex(32))
+            shared = {
+                "RAY_AUTH_TOKEN_PATH": str(token),
                 "PYTHONUSERBASE": site.getuserbase(),
                 "PYTHONPATH": os.pathsep.join(sys.path),
             }
             options = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
             options |= {"num_cpus": cores(), "object_store_memory": 2**28, **resources}
-            own = {"HOME": scratch, "RAY_BACKEND_LOG_LEVEL": "warning"}
-            with _session("local", _LOOPBACK | packages | own, options):
-                yield home
+            with _session("local", _LOOPBACK | shared | {"HOME": scratch}, options):
+                # The stations want the real home, with Triton's cache in it.
+                yield shared | {"HOME": str(Path.home())}
     else:
         with _session(address, _LOOPBACK if _is_loopback(address) else {}, {}):
             yield {}

@@ -87,9 +87,7 @@ def test_the_commonest_gpu_is_chosen_and_a_running_cluster_can_be_joined(tmp_pat
     command = [sys.executable, "-c", HOST, tmp_path, *shapes, "--out", tmp_path / "o"]
     # Ray only counts them.
     env = environment(CUDA_VISIBLE_DEVICES="97,98,99")
-    done = subprocess.run(
-        command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=280
-    )
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     name, size, note, studies = json.loads(done.stdout)
     assert (name, size) == ("a100-80gb", 2)

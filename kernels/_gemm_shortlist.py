@@ -56,12 +56,12 @@ def _tilings(problem: Problem, device: Device, persistent: bool, depth: int) -> 
     flops = device.peak_tflops(unit(problem, device)) * 1e6 / (sms * device.clock_mhz)
     narrowest = min(load_widths(problem))
     load_bytes = min(_LOAD_BYTES, _POINTER_LOADS * narrowest)
-    # Four warps, unless they run out of registers, or have to do the loads' or the dot's work.
+    # Four warps, unless they run out of registers, or have to do the loads' work.
     matrix_units = space.has_matrix_units(problem, device)
-    enough = 4 if narrowest == 16 and matrix_units else 8
+    enough = 4 if narrowest == 16 else 8
     warps_of: dict[tuple[int, int], int] = {}
     for block_m, block_n, warps in space.tile_shapes(problem, device):
-        fits = block_m * block_n <= 128 * warps * device.arch.lanes
+        fits = block_m * block_n <= (128 if matrix_units else 64) * warps * device.arch.lanes
         if fits and warps_of.get((block_m, block_n), 0) < enough:
             warps_of[block_m, block_n] = warps
     for (block_m, block_n), warps in warps_of.items():
@@ -70,6 +70,9 @@ def _tilings(problem: Problem, device: Device, persistent: bool, depth: int) -> 
             tiles = count_tiles(problem, block_m, width)
             # Under 64 rows, the matrix units run at half their rate at best.
             dot = 2 * block_m * width / flops * (1 + (block_m < 64))
+            if not matrix_units:
+                # Each thread reads its own operands from shared memory: about a cycle's work.
+                dot += warps * device.arch.lanes
             step = max(dot, (min(block_m, m) + min(width, n)) * item / load_bytes)
             for splits in space.splits(problem, device, tiles)[: 2 if matrix_units else 4]:
                 if splits > 1 and cdiv(k, depth * splits) < space.FEWEST_SPLIT_STEPS:
@@ -114,7 +117,9 @@ def _pipelines(
 ) -> list[tuple[int, int]]:
     """BLOCK_K and num_stages, with those first that keep the most of K in flight."""
     found, sides = [], tiling.block_m + tiling.block_n
-    for depth in depths:
+    # On the vector units, four warps with a large tile ran a quarter slower at the deeper step.
+    large = tiling.warps <= 4 and tiling.block_m * tiling.block_n >= 128 * 64
+    for depth in depths[:1] if large and not space.has_matrix_units(problem, device) else depths:
         row_bytes, steps = depth * problem.item_bytes, cdiv(problem.shape[2], depth * tiling.splits)
         too_few = tiling.splits > 1 and steps < space.FEWEST_SPLIT_STEPS
         if too_few or sides * row_bytes > space.largest_step_bytes(device):

@@ -70,6 +70,7 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
     staged = can_pipeline(device.arch, width)
     # The values that an SM works on at a time. A pipeline has more on their way.
     wanted = (2900, 5800) if staged else (4096, 8192)
+    small = rows * cols < wanted[0] * device.sms
     extra = _row_space.second_piece(cols)
     pieces = [(n, extra) for n in knobs["BLOCK_N"] if n < cols <= n + extra]
     if cols > _WIDEST_ROW:
@@ -84,8 +85,8 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
             counts = [1, 8]
         elif block_m == 1 and values > wanted[1]:
             counts = [1]
-        elif rows * cols < wanted[0] * device.sms:
-            counts = [1, 2] if block_m == 1 or values <= 1024 else []
+        elif small:
+            counts = [1, 2, 4, 8] if block_m == 1 or values <= 1024 else []
         elif values < 768:
             continue
         for warps in knobs["num_warps"]:
@@ -96,7 +97,9 @@ def shortlist(problem: Problem, device: Device) -> Iterator[Config]:
                 continue
             tile = plain.replace(BLOCK_M=block_m, BLOCK_N=block_n, EXTRA_N=extra, num_warps=warps)
             stages = 4 if values * problem.item_bytes < 16384 else 3
-            for count in () if _clashing(tile, width // problem.item_bytes, device) else counts:
+            if not small and _clashing(tile, width // problem.item_bytes, device):
+                continue
+            for count in counts:
                 ways = (tile.replace(programs_per_sm=count, num_stages=n) for n in (stages, 1))
                 yield from itertools.islice(filter(allowed, ways), 1)
 

@@ -26,6 +26,8 @@ TILE_KNOBS: dict[str, Domain] = {
 _WIDEST_PASS = 65536
 # Every program of a split row reads all of the row's summaries.
 MAX_PARTS = 1024
+# About as many programs of the smallest chunk as an SM holds.
+_SPLIT_PROGRAMS = 24
 
 
 def second_piece(cols: int) -> int:
@@ -58,7 +60,7 @@ def space(problem: Problem, device: Device) -> Space:
 def shortlist(cost: RowCost, problem: Problem, device: Device) -> Iterator[Config]:
     """Tiles that give a thread about 8 to 32 values."""
     knobs, allowed = _rules(problem, device)
-    cols, plain = problem.shape[1], default(problem, device)
+    (rows, cols), plain = problem.shape, default(problem, device)
     width = access_bytes(problem.item_bytes, cols)
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
@@ -89,9 +91,12 @@ def shortlist(cost: RowCost, problem: Problem, device: Device) -> Iterator[Confi
         # A pipeline costs registers, which realigning has already taken.
         if not whole and warps >= 8 and per_thread == 16 and not aligned["REALIGN"]:
             ways.append(tile.replace(num_stages=4))
-        # Split rows' times are erratic, and the smallest chunks are the most dependable.
-        finest = block_n == knobs["BLOCK_N"][0] or cols > block_n // 2 * MAX_PARTS
-        if not whole and finest and per_thread * cost.inputs == 16 and knobs["SPLIT"][-1]:
+        # Split rows' times are erratic. Small chunks are the most dependable, so larger ones are
+        # only for where those of half the size would be too many for one wave.
+        halves = cdiv(2 * cols, block_n)
+        crowded = halves > MAX_PARTS or rows * halves > _SPLIT_PROGRAMS * device.sms
+        fine = block_n == knobs["BLOCK_N"][0] or crowded
+        if not whole and fine and per_thread * cost.inputs == 16 and knobs["SPLIT"][-1]:
             ways.append(tile.replace(SPLIT=True))
         # ptxas may make many loads of single values wait for each other, to save registers.
         if whole and width < 4 and warps < 4 and per_thread > 8:
@@ -102,7 +107,7 @@ def shortlist(cost: RowCost, problem: Problem, device: Device) -> Iterator[Confi
 def _wide_share(cost: RowCost, problem: Problem, device: Device, block_n: int, warps: int) -> int:
     """The most values that a thread should hold of a row that fills much of an SM."""
     rows, cols = problem.shape
-    if block_n > cols and rows > device.sms:
+    if block_n > cols and rows > device.sms and device.arch.vendor == "nvidia":
         # ptxas holds a fourth masked load back, and too few programs fit to hide the wait.
         return 2 * 16 // problem.item_bytes
     # With the most warps, a thread has no registers for weights, so half as many take the row.

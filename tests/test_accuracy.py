@@ -24,6 +24,15 @@ FLOORS = {
     ("h200", "softmax_backward"): (0.945, 0.86, 0.99, 0.96, 0.095, 0.86),
 }
 
+# The mean share of the pick for a problem's bucket, which is what the ops take: H100, then H200.
+OPS_FLOORS = {
+    "gemm": (0.95, 0.87),
+    "layernorm": (0.935, 0.885),
+    "layernorm_backward": (0.925, 0.84),
+    "softmax": (0.95, 0.91),
+    "softmax_backward": (0.975, 0.945),
+}
+
 
 @pytest.fixture(params=registry.names())
 def kernel(request):
@@ -45,6 +54,7 @@ def test_the_model_is_no_worse(card, kernel, own):
     first = Spread.of(map(scores.first_pick, own))
     assert first.mean >= mean
     assert first.least >= least
+    assert fmean(map(scores.ops_pick, own)) >= OPS_FLOORS[kernel][card == "h200"]
     assert fmean(map(scores.time_error, own)) <= error
     assert fmean(map(scores.rank_correlation, own)) >= correlation
     # A pick that was never timed could be as bad as any: record the sweep again.

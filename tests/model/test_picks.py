@@ -59,6 +59,22 @@ def test_extreme_shapes_have_a_pick(kernel, shape, device):
     check(make_task(kernel, shape, device=device), 2)
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ("gemm", "2048x64x4096", "fp32"),
+        ("gemm", "256x256x2048", "fp32"),
+        ("gemm", "32x4096x4096", "fp32"),
+        ("layernorm_backward", "2048x128", "fp16"),
+        ("layernorm_backward", "1024x128", "fp16", "t4"),
+        ("softmax_backward", "2048x32760", "bf16", "mi300x"),
+        ("layernorm", "64x65536", "bf16"),
+    ],
+)
+def test_unusual_problems_have_a_good_config_on_their_shortlist(problem):
+    check(make_task(*problem), 1.15)
+
+
 def test_a_shortlist_that_does_not_fit_gives_way_to_the_whole_space():
     task = make_task("layernorm_backward", "4096x8192", "fp32", "l4")
     assert picks(task)[0] == ranking(task, task.space())[0].config

@@ -50,13 +50,13 @@ class Pairs(tuple[tuple[str, Any], ...]):
 
 
 @functools.cache
-def _kernels() -> dict[str, Kernel]:
+def kernels() -> dict[str, Kernel]:
     return {name: registry.find(name) for name in registry.names()}
 
 
 @functools.cache
 def columns() -> tuple[str, ...]:
-    options = {name: None for kernel in _kernels().values() for name in kernel.options}
+    options = {name: None for kernel in kernels().values() for name in kernel.options}
     return ("kernel", "shape", "dtype", "calls", *options, "options")
 
 
@@ -82,8 +82,8 @@ def parse(cells: Iterable[tuple[str, Any]]) -> Entry:
         if given.setdefault(name, value) != value:
             raise InputError(f"{name} is given twice, with different values")
     if "kernel" not in given:
-        raise InputError(f"the kernel is missing. Choose from: {', '.join(_kernels())}.")
-    kernel = _kernels()[choose("kernel", given.pop("kernel"), _kernels())]
+        raise InputError(f"the kernel is missing. Choose from: {', '.join(kernels())}.")
+    kernel = kernels()[choose("kernel", given.pop("kernel"), kernels())]
     shape = _shape(kernel, given.pop("shape", None))
     dtype = parse_dtype(given.pop("dtype")) if "dtype" in given else None
     calls = whole_number("calls", _number("calls", given.pop("calls", 1)), 1, MAX_CALLS)

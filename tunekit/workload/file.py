@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -53,7 +54,7 @@ def _text(content: bytes) -> str:
         raise InputError("this is a workbook, such as .xlsx, or a zip archive; save it as CSV")
     # Only notes need more than ASCII, so a legacy code page does no harm.
     text = content.decode(json.detect_encoding(content), errors="replace")
-    if "\0" in text:
+    if re.search(r"[\x00-\x08]", text):
         raise InputError("this is a binary file, and a workload is JSON or CSV")
     if not text.strip():
         raise InputError("the file is empty")

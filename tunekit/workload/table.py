@@ -3,16 +3,17 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
-from tunekit import registry
 from tunekit.core.config import spell
 from tunekit.core.errors import InputError, quote
-from tunekit.workload.entry import Entry, Row, column, columns
+from tunekit.workload.entry import Entry, Row, column, columns, kernels
 
 _DELIMITERS = ",;\t|"
 # Titles, blank rows and Excel's `sep=;` may come before the header.
 _HEADER_WITHIN = 100
+_MAX_COLUMNS = 100
 # Read after the last line. A quote that is never closed takes it in, as it does all other rows.
 _END = "\0"
 
@@ -26,8 +27,7 @@ def rows(text: str) -> Iterator[Row]:
     _check_header(header, at + 1)
     for number, line in enumerate(top[:at], 1):
         # Sorting a sheet moves the header down among the rows.
-        above = dict(zip(map(column, header), _cells(line, delimiter), strict=False))
-        if above.get("kernel", "").lower() in registry.names() and above.get("shape"):
+        if _is_problem(_cells(line, delimiter), header):
             raise InputError(f"line {number}: a problem comes before the header on line {at + 1}")
 
     first = next(index for index, name in enumerate(header) if name)
@@ -35,7 +35,7 @@ def rows(text: str) -> Iterator[Row]:
     body = itertools.chain(top[at + 1 :], lines, [_END])
     for number, cells in _records(body, delimiter, at + 2):
         # Files that were joined repeat their header.
-        if cells == header:
+        if cells == header or _is_comment(cells, header):
             continue
         # Unnamed columns on the left hold row numbers; elsewhere they mean that cells slipped.
         for name, cell in itertools.zip_longest(header[first:], cells[first:]):
@@ -48,8 +48,20 @@ def rows(text: str) -> Iterator[Row]:
             yield Row(f"line {number}", [(name, cells[i]) for i, name in named if i < len(cells)])
 
 
+def _is_comment(cells: Sequence[str], header: Sequence[str]) -> bool:
+    """A row that starts with #, unless that is a spreadsheet's error or a problem's own label."""
+    if not cells[0].startswith("#") or re.fullmatch(r"#N/A|#[A-Z/0]+[!?]", cells[0]):
+        return False
+    return column(header[0]) is not None or not _is_problem(cells, header)
+
+
+def _is_problem(cells: Sequence[str], header: Sequence[str]) -> bool:
+    row = dict(zip(map(column, header), cells, strict=False))
+    return row.get("kernel", "").lower() in kernels() and bool(row.get("shape"))
+
+
 def _records(lines: Iterator[str], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is no blank or comment, with its first line: a quoted cell may span more."""
+    """Each record that is not blank, with its first line: a quoted cell may span more."""
     # Spaces are skipped so that a quote may follow one.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     number = start
@@ -58,8 +70,7 @@ def _records(lines: Iterator[str], delimiter: str, start: int) -> Iterator[tuple
             if any(record) and record != [_END]:
                 if record[-1].endswith(_END):
                     raise InputError(f"line {number}: a quote is opened and never closed")
-                if not record[0].startswith("#"):
-                    yield number, [cell.strip() for cell in record]
+                yield number, _trimmed(record)
             number = start + reader.line_num
     except csv.Error as error:
         raise InputError(f"line {number}: not valid CSV: {error}") from None
@@ -69,7 +80,14 @@ def _cells(line: str, delimiter: str) -> list[str]:
     reader = csv.reader(
         [line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
     )
-    return [cell.strip() for cell in next(reader, [])]
+    return _trimmed(next(reader, []))
+
+
+def _trimmed(record: Sequence[str]) -> list[str]:
+    cells = [cell.strip() for cell in record]
+    while len(cells) > 1 and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, str]:
@@ -89,6 +107,8 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
 
 
 def _check_header(header: Sequence[str], number: int) -> None:
+    if len(header) > _MAX_COLUMNS:
+        raise InputError(f"line {number}: more than {_MAX_COLUMNS} columns, which is the limit")
     try:
         names = [column(word) for word in header]
     except InputError as error:

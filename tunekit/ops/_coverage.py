@@ -30,8 +30,11 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def obstacle(first: Any, *others: Any) -> str | None:
-    """Why the kernels cannot take these tensors, of which the others may be None."""
+def obstacle(first: Any, *others: Any, anywhere: bool = False) -> str | None:
+    """Why the kernels cannot take these tensors, of which the others may be None.
+
+    `anywhere` asks the same of tensors like them on a GPU.
+    """
     compiling = is_compiling()
     if internals.transformed() if compiling else internals.intercepted():
         return "it runs under a dispatch mode, a function transform, forward-mode AD or jit.trace"
@@ -42,13 +45,13 @@ def obstacle(first: Any, *others: Any) -> str | None:
             return "a tensor is sparse or nested"
         if tensor.dtype not in DTYPES:
             return f"a tensor is {tensor.dtype}, and the kernels take bf16, fp16 and fp32"
-        if not (tensor.is_cuda or (INTERPRETED and tensor.is_cpu)):
+        if not (tensor.is_cuda or (INTERPRETED and tensor.is_cpu) or anywhere):
             return f"a tensor is on {tensor.device}, not on a GPU"
         if not compiling and not internals.has_memory(tensor):
             return "a tensor has no memory of its own"
         if not compiling and tensor.numel() > MAX_EXTENT and _too_long(tensor):
             return f"a tensor has more than {MAX_EXTENT} rows or columns"
-    reason: str | None = _device_obstacle(first.device, first.dtype)
+    reason: str | None = None if anywhere else _device_obstacle(first.device, first.dtype)
     return reason
 
 

@@ -1,13 +1,20 @@
 """The product of two matrices, or of two batches of equal length: its kernel call and autograd."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tunekit.compat.torch import addmm_activation, static_or, under_mode
+from tunekit.compat.torch import (
+    addmm_activation,
+    static_or,
+    under_mode,
+    watchers,
+    without_function_modes,
+)
 from tunekit.core.launch import Operand
 from tunekit.ops import _coverage, _rows
 from tunekit.ops._coverage import needs_grad
@@ -43,7 +50,7 @@ def _matrix(name: str, tensor: Tensor, layouts: str) -> tuple[Operand, str]:
     raise Unfit(tensor)
 
 
-def _transposed(matrix: Tensor) -> bool:
+def is_transposed(matrix: Tensor) -> bool:
     return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
 
 
@@ -67,6 +74,16 @@ def _describe(
         [(c, shape)] if out is None else [],
         _options(a_layout + b_layout, batch, bias is not None, activation, tf32),
     )
+
+
+def request(a: Tensor, b: Tensor, bias: Tensor | None, activation: str, tf32: bool) -> Request:
+    """What a call asks for, once the tensors that do not fit are copied. It launches nothing."""
+    try:
+        return _describe(a, b, bias, None, activation, tf32)
+    except Unfit as unfit:
+        dense = unfit.tensor.new_empty(unfit.tensor.shape)
+        given: list[Any] = [dense if each is unfit.tensor else each for each in (a, b, bias)]
+        return request(given[0], given[1], given[2], activation, tf32)
 
 
 def _in_torch(
@@ -106,7 +123,7 @@ def all_for_torch(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) ->
     if is_compiling():
         # One graph serves every value of a dynamic size, so a typical one stands for them.
         sizes = [static_or(size, 4096) for size in sizes]
-    layout = ("t" if _transposed(a) else "n") + ("t" if b.stride(-2) == 1 else "n")
+    layout = ("t" if is_transposed(a) else "n") + ("t" if b.stride(-2) == 1 else "n")
     options = layout, bias is not None, activation
     verdict: bool = _all_for_torch(tuple(sizes), options, needs_grad(a, b, bias), a.dtype, a.device)
     return verdict
@@ -124,7 +141,7 @@ def _all_for_torch(
     tf32 = allows_tf32(dtype)
     products = [((m, n, k), _options(layout, batch, bias, activation, tf32))]
     if training:
-        # As in `_backward`, where each gradient is stored as its tensor is.
+        # As in `gradients`, where each gradient is stored as its tensor is.
         left, right, flipped = layout[0], layout[1], {"n": "t", "t": "n"}
         for shape, stored in (
             ((m, k, n), "n" + flipped[right]) if left == "n" else ((k, m, n), right + "t"),
@@ -154,28 +171,45 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # In the order of torch's addmm or mm, since either may stand in when a checkpoint recomputes.
     ctx.order = 1 if bias is not None else -1
     ctx.save_for_backward(*saved[:: ctx.order])
-    ctx.transposed = _transposed(a), _transposed(b)
+    ctx.transposed = is_transposed(a), is_transposed(b)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors[:: ctx.order]
     reason = None if under_mode() else _coverage.obstacle(grad)
 
-    def product(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
-        # A gradient stored as its tensor is spares autograd a copy.
-        if transposed:
-            return product(right.mT, left.mT, False).mT
+    def multiply(left: Tensor, right: Tensor) -> Tensor:
         if reason:
             return _coverage.hand_over("gemm", reason, lambda: left @ right)
         result: Tensor = gemm(left, right, None, "none")
         return result
 
     wanted = ctx.needs_input_grad
+    if watchers:
+        # A recording has noted these products, and would again if torch were handed them.
+        with without_function_modes():
+            grads = gradients(multiply, a, b, grad, wanted, ctx.transposed)
+    else:
+        grads = gradients(multiply, a, b, grad, wanted, ctx.transposed)
+    return *grads, grad.sum(0) if len(wanted) > 2 and wanted[2] else None, None
+
+
+def gradients(
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    a: Tensor,
+    b: Tensor,
+    grad: Tensor,
+    wanted: Sequence[bool],
+    transposed: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of `a` and `b`. A gradient stored as its tensor is spares autograd a copy."""
+
+    def product(left: Tensor, right: Tensor, flip: bool) -> Tensor:
+        return multiply(right.mT, left.mT).mT if flip else multiply(left, right)
+
     return (
-        product(grad, b.mT, ctx.transposed[0]) if wanted[0] else None,
-        product(a.mT, grad, ctx.transposed[1]) if wanted[1] else None,
-        grad.sum(0) if len(wanted) > 2 and wanted[2] else None,
-        None,
+        product(grad, b.mT, transposed[0]) if wanted[0] else None,
+        product(a.mT, grad, transposed[1]) if wanted[1] else None,
     )
 
 

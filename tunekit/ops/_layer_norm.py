@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import handle_torch_function
 
+from tunekit.compat.torch import watched, watchers
 from tunekit.ops import _coverage, _rows
 from tunekit.ops._coverage import PLAIN_OR_NONE, hand_over, needs_grad, refuse, undisturbed
 from tunekit.ops._op import Op
@@ -15,7 +17,7 @@ from tunekit.runtime.dispatch import Dispatcher, Request, signature
 
 Maybe = Tensor | None
 # The backward kernel's column sums must fit in its scratch memory.
-_LONGEST_BACKWARD = 2**22
+LONGEST_BACKWARD = 2**22
 
 
 def _describe(
@@ -150,6 +152,9 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
+    if watchers and watched():
+        given = input, normalized_shape, weight, bias, eps
+        return handle_torch_function(layer_norm, (), *given)
     # A call like an earlier one needs no checks: the route exists only because that one passed.
     plain = type(input) is Tensor and type(weight) in PLAIN_OR_NONE and type(bias) in PLAIN_OR_NONE
     if plain and undisturbed() and not needs_grad(input, weight, bias):
@@ -190,9 +195,9 @@ def _checked(x: Tensor, row: Sequence[int], weight: Maybe, bias: Maybe, eps: flo
         return refuse("layernorm", "the dtypes do not match", in_torch)
     if x.numel() == 0:
         return in_torch()
-    if needs_grad(x, *affine) and math.prod(row) > _LONGEST_BACKWARD:
+    if needs_grad(x, *affine) and math.prod(row) > LONGEST_BACKWARD:
         return hand_over(
-            "layernorm", f"a row of over {_LONGEST_BACKWARD} needs a gradient", in_torch
+            "layernorm", f"a row of over {LONGEST_BACKWARD} needs a gradient", in_torch
         )
     arguments = x, weight, bias, row, float(eps), widen
     y: Tensor = (

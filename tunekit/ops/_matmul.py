@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
+from torch.overrides import handle_torch_function
 
-from tunekit.compat.torch import reshaped
+from tunekit.compat.torch import reshaped, watched, watchers
 from tunekit.core.errors import choose
 from tunekit.ops import _coverage, _shortcuts
 from tunekit.ops._coverage import needs_grad, refuse
@@ -18,6 +19,8 @@ from tunekit.ops._gemm import ACTIVATIONS, all_for_torch, gemm, gemm_into, plan
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As `torch.matmul`."""
+    if watchers and watched():
+        return handle_torch_function(matmul, (), input, other, out=out)
     key = _shortcuts.key("matmul", input, other) if out is None else None
     if shortcut := key and _shortcuts.known.get(key):
         return shortcut(input, other)  # type: ignore[no-any-return]
@@ -37,11 +40,10 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     if a.numel() == 0 or b.numel() == 0:
         return in_torch()
 
-    if a.dim() <= 2 < b.dim() and needs_grad(a):
-        # Broadcast, `a` would get a gradient for each batch. Transposed, the batches are rows.
+    if better_transposed(a, b, needs_grad(a)):
         return matmul(b.mT, a.t()).mT.contiguous() if a.dim() == 2 else matmul(b.mT, a)
 
-    a, b = _as_batches(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b)
+    a, b = as_batches(a, b)
     if out is None:
         if shortcut is not False and all_for_torch(a, b, None, "none"):
             return _shortcuts.to_torch(key, torch.matmul)(input, other)
@@ -61,6 +63,8 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:
     """As `torch.nn.functional.linear`, then "relu", "gelu", "gelu_tanh" or "silu" if given."""
+    if watchers and watched():
+        return handle_torch_function(linear, (), input, weight, bias, activation=activation)
     name = activation or "none"
     name = name if name in ACTIVATIONS else choose("activation", name, ACTIVATIONS)
     key = _shortcuts.key(name, input, weight, bias)
@@ -153,8 +157,14 @@ def _broadcast(left: tuple[int, ...], right: tuple[int, ...]) -> list[int] | Non
     return [y if x == 1 else x for x, y in pairs]
 
 
-def _as_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def better_transposed(a: Tensor, b: Tensor, a_needs_grad: bool) -> bool:
+    """Broadcast, `a` would get a gradient for each batch. Transposed, the batches are rows."""
+    return a.dim() <= 2 < b.dim() and a_needs_grad
+
+
+def as_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Two matrices, or two batches of the same length."""
+    a, b = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     if b.dim() == 2:
         return a if a.dim() == 2 else a.reshape(-1, a.shape[-1]), b
     batch = _broadcast(a.shape[:-2], b.shape[:-2]) or []

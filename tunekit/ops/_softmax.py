@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from tunekit.compat.torch import softmax_backward as torch_backward
+from tunekit.compat.torch import watched, watchers
 from tunekit.ops import _coverage, _rows
 from tunekit.ops._coverage import DTYPES, hand_over, refuse, undisturbed
 from tunekit.ops._op import Op
@@ -62,6 +64,8 @@ _softmax_backward = Op(
 
 def softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
     """As `torch.softmax`."""
+    if watchers and watched():
+        return handle_torch_function(softmax, (), input, dim, dtype)
     # A call like an earlier one needs no checks: the route exists only because that one passed.
     if (
         type(input) is Tensor

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tunekit.decorator import autotune
     from tunekit.nn import patch, unpatch
     from tunekit.search.guided import GuidedSampler
+    from tunekit.workload.recording import record
 
 __all__ = [
     "Config",
@@ -35,6 +36,7 @@ __all__ = [
     "occupancy",
     "ops",
     "patch",
+    "record",
     "tune",
     "unpatch",
 ]
@@ -48,6 +50,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tunekit.decorator").autotune
     if name == "GuidedSampler":
         return importlib.import_module("tunekit.search.guided").GuidedSampler
+    if name == "record":
+        return importlib.import_module("tunekit.workload.recording").record
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module("tunekit.nn"), name)
     raise AttributeError(f"module 'tunekit' has no attribute {name!r}")

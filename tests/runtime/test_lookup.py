@@ -69,8 +69,9 @@ def test_own_then_shipped_then_the_model(block_m, monkeypatch):
     assert block_m() == 512
 
 
-def test_a_faster_torch_is_used_unless_strict(block_m, monkeypatch):
-    remember(torch_us=1.0, BLOCK_M=64)
+@pytest.mark.parametrize("torch_us", [1.0, 2.04])
+def test_a_faster_or_level_torch_is_used_unless_strict(block_m, monkeypatch, torch_us):
+    remember(torch_us=torch_us, BLOCK_M=64)
     assert block_m() is None
     monkeypatch.setenv("TUNEKIT_STRICT", "1")
     assert block_m() == 64
@@ -174,6 +175,18 @@ def test_a_product_goes_to_torch_whole_if_its_gradients_would_too(layout, produc
     assert "Tunekit" in type(c.grad_fn).__name__
     c.backward(randn(8, 16))
     assert products == foreseen
+
+
+def test_a_product_that_torch_won_is_torchs_own_op_under_any_policy(monkeypatch):
+    for layout in ("nt", "nn", "tn"):
+        task = make_task("gemm", (32, 32, 32), "fp32", local_device(), layout=layout)
+        about = {"kernel": "gemm", "problem": task.problem, "config": task.default()}
+        winners.remember(winners.replace(winner(torch_us=1.0), **about), task)
+    monkeypatch.setenv("TUNEKIT_ON_MISS", "error")
+    x, weight = randn(32, 32).requires_grad_(), randn(32, 32).requires_grad_()
+    assert ops.linear(x, weight).grad_fn.name() == "MmBackward0"
+    with pytest.raises(TunekitError, match="no winner"):
+        ops.linear(x, weight[:8])
 
 
 def test_a_linear_left_to_torch_keeps_its_activation(products):

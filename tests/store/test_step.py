@@ -20,6 +20,7 @@ def test_a_measured_step_is_set_against_the_faster_of_torchs_ways():
 
 def test_a_problem_at_which_torch_wins_stays_with_torch():
     assert step.share(study("measured", 6, 10, torch=5)) == (50, 50)
+    assert step.share(study("measured", 4.9, 10, torch=5)) == (50, 50)
 
 
 def test_a_modeled_step_is_set_against_the_default():

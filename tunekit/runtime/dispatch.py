@@ -128,10 +128,11 @@ class Dispatcher:
 
     def leaves_to_torch(self, request: Request, where: torch.device) -> bool:
         """Whether such a call is sure to go to torch. Nothing is compiled or tuned to find out."""
-        if strict() or on_miss() != "predict":
+        if strict():
             return False
         task = self._task(request, where)
-        return not lookup.beats_torch(task, lookup.stored(task))
+        found = lookup.stored(task)
+        return bool(found or on_miss() == "predict") and not lookup.beats_torch(task, found)
 
     def _task(self, request: Request, where: torch.device) -> Task:
         kernel = registry.find(self._kernel)

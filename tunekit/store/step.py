@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tunekit.store.study import Study
+from tunekit.store.winners import beats_torch
 
 
 class Step(NamedTuple):
@@ -20,8 +21,8 @@ def share(study: Study) -> Step | None:
     before_us = study.torch_us if study.source == "measured" else untuned_us
     if study.best is None or before_us is None or not study.complete:
         return None
-    # The ops leave a call to torch where that is the faster.
-    after_us = min(study.best.time_us, study.torch_us or study.best.time_us)
+    ours = beats_torch(study.best.time_us, study.torch_us)
+    after_us = study.best.time_us if ours else before_us
     calls = study.calls or 1
     return Step(calls * before_us, calls * after_us)
 

@@ -28,9 +28,16 @@ from tunekit.store import study as studies
 from tunekit.store.files import read_json, write_atomically
 
 FORMAT_VERSION: Final = 1
+# A time repeats to about this.
+_LEAST_GAIN = 1.03
 
 # Called when this process changes the store.
 listeners: list[Callable[[], None]] = []
+
+
+def beats_torch(time_us: float, torch_us: float | None) -> bool:
+    """A near tie goes to torch, whose op costs the host far less where a gradient is needed."""
+    return torch_us is None or time_us * _LEAST_GAIN <= torch_us
 
 
 class Winner(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -47,7 +54,7 @@ class Winner(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def beats_torch(self) -> bool:
-        return self.torch_us is None or self.time_us <= self.torch_us
+        return beats_torch(self.time_us, self.torch_us)
 
     @classmethod
     def of(cls, study: studies.Study) -> "Winner":

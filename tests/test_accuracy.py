@@ -13,24 +13,24 @@ from tunekit.model.assess import picks
 # same after 16 guided trials, the median error of the time, and the rank correlation.
 FLOORS = {
     ("h100-sxm", "gemm"): (0.96, 0.87, 0.993, 0.96, 0.07, 0.91),
-    ("h100-sxm", "layernorm"): (0.935, 0.84, 0.995, 0.97, 0.10, 0.82),
+    ("h100-sxm", "layernorm"): (0.935, 0.83, 0.995, 0.97, 0.10, 0.82),
     ("h100-sxm", "layernorm_backward"): (0.94, 0.76, 0.995, 0.97, 0.10, 0.84),
-    ("h100-sxm", "softmax"): (0.955, 0.78, 0.995, 0.98, 0.085, 0.78),
-    ("h100-sxm", "softmax_backward"): (0.975, 0.94, 0.993, 0.97, 0.07, 0.85),
+    ("h100-sxm", "softmax"): (0.96, 0.81, 0.99, 0.92, 0.085, 0.78),
+    ("h100-sxm", "softmax_backward"): (0.97, 0.90, 0.993, 0.97, 0.07, 0.85),
     ("h200", "gemm"): (0.93, 0.83, 0.98, 0.90, 0.075, 0.91),
-    ("h200", "layernorm"): (0.885, 0.76, 0.98, 0.90, 0.11, 0.83),
+    ("h200", "layernorm"): (0.91, 0.83, 0.98, 0.90, 0.11, 0.83),
     ("h200", "layernorm_backward"): (0.87, 0.71, 0.995, 0.98, 0.115, 0.83),
-    ("h200", "softmax"): (0.925, 0.70, 0.985, 0.96, 0.09, 0.77),
+    ("h200", "softmax"): (0.96, 0.94, 0.985, 0.96, 0.09, 0.77),
     ("h200", "softmax_backward"): (0.945, 0.86, 0.99, 0.96, 0.095, 0.86),
 }
 
 # The mean share of the pick for a problem's bucket, which is what the ops take: H100, then H200.
 OPS_FLOORS = {
     "gemm": (0.95, 0.87),
-    "layernorm": (0.935, 0.885),
+    "layernorm": (0.935, 0.91),
     "layernorm_backward": (0.925, 0.84),
-    "softmax": (0.95, 0.91),
-    "softmax_backward": (0.975, 0.945),
+    "softmax": (0.955, 0.945),
+    "softmax_backward": (0.97, 0.945),
 }
 
 

@@ -1,0 +1,1 @@
+"""Studies as one HTML file that needs no network."""

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from tunekit.cli import bench, calibrate, devices, explain, export, replay, store, tune
+from tunekit.cli import bench, calibrate, devices, explain, export, replay, report, store, tune
 from tunekit.cli.console import note
 from tunekit.core.errors import InputError, TunekitError
 
@@ -25,6 +25,7 @@ for command in (
     bench.bench,
     calibrate.calibrate,
     replay.replay,
+    report.report,
     export.export,
 ):
     app.command()(command)

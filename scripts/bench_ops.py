@@ -90,7 +90,7 @@ def train(name, build, inputs):
         k: tunekit.patch(copy.deepcopy(original)) for k in ("patched", "strict")
     }
     optimizers = {k: torch.optim.AdamW(m.parameters(), 2e-5, fused=True) for k, m in models.items()}
-    times, losses, served = ({key: [] for key in models} for _ in range(3))
+    times, queued, losses, served = ({key: [] for key in models} for _ in range(4))
     for step in range(20):
         for key, model in models.items():
             os.environ["TUNEKIT_STRICT"] = str(int(key == "strict"))
@@ -103,6 +103,8 @@ def train(name, build, inputs):
             loss.backward()
             optimizers[key].step()
             optimizers[key].zero_grad()
+            # The host's share. A step that is hardly longer than this waits for the host.
+            queued[key].append((time.perf_counter() - started) * 1e3)
             losses[key].append(loss.item())
             times[key].append((time.perf_counter() - started) * 1e3)
             plan.Plan.__call__ = call
@@ -115,6 +117,7 @@ def train(name, build, inputs):
         drift = max(abs(a - b) for a, b in zip(losses[key], losses["torch"], strict=True))
         ms, ours, calls = statistics.median(times[key]), served[key][0], served["strict"][0]
         print(f"  {key}: {ms:.1f} ms, {base / ms:.3f}x, served {ours}/{calls}, loss +-{drift:.4f}")
+    print("  host, ms:", {key: round(statistics.median(ms), 1) for key, ms in queued.items()})
 
 
 if __name__ == "__main__":

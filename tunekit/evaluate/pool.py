@@ -1,5 +1,6 @@
 """Compiling on every core, in processes that can crash or be killed without harm."""
 
+import functools
 import os
 import queue
 import threading
@@ -9,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tunekit.core.binary import Binary, Call, Source, specialize
+from tunekit.core.binary import Binary, Call, specialize
 from tunekit.core.config import Config
 from tunekit.core.device import Architecture
 from tunekit.core.kernel import Task
@@ -20,6 +21,8 @@ from tunekit.model.resources import Usage, launch_obstacle
 COMPILE_LIMIT_S = 60.0
 # A compiler takes a few hundred MB, and no search keeps more than this many busy.
 _MAX_PROCESSES = 32
+# A long workload must not hold every binary. One that is dropped comes back from Triton's cache.
+_KEPT_BINARIES = 128
 
 
 class Build(Struct, frozen=True):
@@ -47,7 +50,7 @@ class CompilePool:
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(self.size):
             self._idle.put(slot)
-        self._built: dict[tuple[Source, str], tuple[Binary, Usage]] = {}
+        self._compile = functools.lru_cache(_KEPT_BINARIES)(functools.partial(self._call, "build"))
         self._resumed: dict[str, Future[tuple[Binary, Usage]]] = {}
         self._lock = threading.Lock()
         self._closed = False
@@ -92,12 +95,6 @@ class CompilePool:
             calls.append(Call(binary, launch.grid, tuple(launch.arguments.values())))
             usages += [usage] * launch.main
         return Build(config, tuple(calls), usages[0])
-
-    def _compile(self, source: Source, arch: Architecture) -> tuple[Binary, Usage]:
-        key = source, arch.name
-        if key not in self._built:
-            self._built[key] = self._call("build", source, arch)
-        return self._built[key]
 
     def _call(self, method: str, *arguments: Any) -> Any:
         slot = self._idle.get()

@@ -47,7 +47,7 @@ def test_a_modeled_study(tmp_path, kernel, device):
 @pytest.mark.parametrize(
     ("out", "names"),
     [
-        ("out", ["out/softmax-8x32-bf16-modeled.json", "out/softmax-8x64-bf16-modeled.json"]),
+        ("out", [f"out/h100-sxm-softmax-8x{n}-bf16-modeled.json" for n in (32, 64)]),
         ("s.json", ["s-8x32.json", "s-8x64.json"]),
     ],
 )
@@ -55,6 +55,15 @@ def test_several_shapes(tmp_path, out, names):
     shapes = ("--shape", "8x32", "--shape", "8×64", "--shape", "8,32")
     studies = cli_json("tune", "softmax", *shapes, *QUICK, "--out", out, cwd=tmp_path)
     assert studies == [json.loads((tmp_path / name).read_text()) for name in names]
+
+
+def test_two_devices_share_a_folder(tmp_path):
+    for device in ("h100-sxm", "a100-80gb"):
+        cli_json(
+            "tune", "softmax", "--device", device, "--mode", "model", "--out", "o/", cwd=tmp_path
+        )
+    names = {json.loads(path.read_text())["device"]["name"] for path in tmp_path.glob("o/*")}
+    assert names == {"h100-sxm", "a100-80gb"}
 
 
 def test_no_prune(tmp_path):

@@ -20,9 +20,7 @@ def test_two_stations_measure_a_workload(tmp_path):
     problems = [make_task("softmax", (rows, 256), "fp16").problem for rows in (512, 4096, 32768)]
     jobs = [Job("softmax", problem, Settings(trials=3), 2) for problem in problems]
     with closing(local.ChildLane(order)) as first, closing(local.ChildLane(order)) as second:
-        results = list(
-            runner.run(jobs, Crew.of([first, second], device, True, None), tmp_path, True)
-        )
+        results = list(runner.run(jobs, Crew.of([first, second], device, True, None), tmp_path))
     assert {(r.study.source, r.study.failure) for r in results} == {("measured", None)}
     assert {winner.problem for winner in winners.everything()} == set(problems)
 

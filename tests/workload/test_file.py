@@ -65,6 +65,10 @@ VARIANTS = {
     "spaces": CLEAN.replace(",", " , ").replace("16x32x64", '"16, 32, 64"'),
     "blanks": "\n,,,,\n" + CLEAN.replace("\n", ",,\n\n , ,,\n"),
     "titles": '[draft] "BERT\nKernel, shape and more\n\n' + CLEAN,
+    "dated title": "[2026-01-02] BERT\n" + CLEAN,
+    "joined": f"{HEADER}\ufeff{CLEAN}".encode("utf-8-sig"),
+    "number of calls": CLEAN.replace("calls", "# Calls"),
+    "filled down": CLEAN.replace(",,,", ",,,FALSE"),
     "comments": CLEAN + "# later\n#gemm,1x1x1,bf16,1,\n" + HEADER,
     "reordered": "Note,calls,bias,shape,kernel,dtype\n#1,64.0,yes,16×32×64,gemm,torch.bfloat16\n"
     '"two\nlines",,-,8 128,softmax\n# the end',
@@ -109,6 +113,7 @@ def test_duplicates_are_kept(read):
         ("softmax,1x4294967296", "an axis has at most"),
         ('softmax,"4,096"', "thousands separators"),
         ('gemm,"2,304x768"', "thousands separators"),
+        ("gemm,16 384x512", "thousands separators"),
         ("gemm,16,32,64,bf16,64", "column without a heading"),
         ("gemm,1x1x1,int3", "unknown dtype 'int3'.*bf16"),
         ("gemm,1x1x1,,0", "calls must be a whole number from 1"),
@@ -150,6 +155,7 @@ BAD = {
     "item 2: unknown layout": item('"options": {"layout": {"a": 1}}'),
     "item 2: calls is given twice": item('"calls": 1, "calls": 2'),
     "item 2: calls must be": item('"calls": true'),
+    "item 2: calls must be a whole number.*nan": item('"calls": NaN'),
     "precision is for float32; give that dtype": item('"precision": "tf32"'),
     "precision is for float32, not float16": item('"precision": "tf32", "dtype": "half"'),
     "line 5, column 29: not valid JSON": item('"calls" 2'),
@@ -180,8 +186,8 @@ def test_a_bad_file_is_refused_quickly(read, cause):
 
 
 def test_an_unknown_column_is_skipped_with_a_warning(read):
-    with pytest.warns(UserWarning, match="skips 'Owner'. It reads kernel, shape"):
-        assert read("kernel,shape,Owner,# mine\nsoftmax,8x128,me,too") == ENTRIES[1:]
+    with pytest.warns(UserWarning, match="skips 'Owner', 'share'. It reads kernel, shape"):
+        assert read("kernel,shape,Owner,# mine,share\nsoftmax,8x128,me,too,5%") == ENTRIES[1:]
 
 
 sizes = st.integers(1, 2**30)

@@ -95,6 +95,46 @@ def test_the_commonest_gpu_is_chosen_and_a_running_cluster_can_be_joined(tmp_pat
     assert studies == json.loads(cli("tune", *shapes, cwd=tmp_path).stdout)
 
 
+FULL = """
+import contextlib
+from tests.support import make_task
+from tunekit.core.settings import Settings
+from tunekit.evaluate.versions import versions
+from tunekit.workload import cluster, connection
+from tunekit.workload.job import Job, Order
+
+cluster.OPENING_LIMIT_S = 1
+with connection.connect("local", num_cpus=1) as environment, contextlib.ExitStack() as stack:
+    import ray
+
+    @ray.remote(num_cpus=1)
+    class Other:
+        def ready(self): ...
+
+    ray.get((other := Other.remote()).ready.remote())
+    order = Order(target="cuda:0", compilers=1, versions=versions(), environment=environment)
+    crew = cluster.gather(None, "model", order, stack)
+    list(crew.run([Job("softmax", make_task("softmax", (8, 64), "fp16").problem, Settings())]))
+"""
+
+
+def test_a_cluster_without_room_is_not_waited_for_for_ever():
+    command, env = [sys.executable, "-c", FULL], environment()
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=280)
+    assert "no worker: the cluster had no room for a worker in 1 s" in done.stderr
+
+
+def test_an_interrupt_gives_the_finished_studies(tmp_path):
+    shapes = [word for n in range(1, 60) for word in ("--shape", f"{64 * n}x{128 * n}")]
+    process = start("softmax", *shapes, *MODEL, "--ray", "local", "--json", cwd=tmp_path)
+    until(lambda: len(list(tmp_path.glob("studies/*.json"))) >= 2, process)
+    process.send_signal(signal.SIGTERM)
+    output, errors = process.communicate(timeout=280)
+    count = len(json.loads(output))
+    assert (process.returncode, count >= 1) == (130, True)
+    assert f"Stopped with {count} of 59 studies saved" in errors
+
+
 def test_an_address_at_which_nothing_listens(tmp_path):
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))

@@ -80,8 +80,29 @@ def test_what_a_saved_study_is_good_for(tmp_path):
     assert [study.calls for study in saved(tmp_path / "o").values()] == [7]
     assert not resumed(7, "--trials", 5)
     assert not resumed(7, "--trials", 5, "--seed", 1)
+    assert not resumed(7, "--seed", 1)
+    assert resumed(7, "--seed", 1)
     next((tmp_path / "o").iterdir()).write_text("{")
     assert not resumed(7, "--trials", 5, "--seed", 1)
+
+
+def test_a_folder_holds_one_step_for_each_device(tmp_path):
+    def counted():
+        studies = saved(tmp_path / "studies" / "w").values()
+        return {(s.device.name, s.problem.shape[0]): s.calls for s in studies}
+
+    path = write(tmp_path, "softmax,512x512,bf16,3")
+    tune(path)
+    cli_json("tune", "--workload", path, "--device", "l4", "--mode", "model", cwd=tmp_path)
+    tune(write(tmp_path, "softmax,256x512,bf16,5"))
+    assert counted() == {("h100-sxm", 512): None, ("h100-sxm", 256): 5, ("l4", 512): 3}
+    assert tune(write(tmp_path, "softmax,512x512,bf16,3"))["problems"][0]["resumed"]
+    assert counted() == {("h100-sxm", 512): 3, ("h100-sxm", 256): None, ("l4", 512): 3}
+
+
+def test_the_folder_has_the_files_whole_name(tmp_path):
+    path = many(tmp_path, 1).rename(tmp_path / "llama-3.1-8b.csv")
+    assert tune(path)["folder"] == "studies/llama-3.1-8b"
 
 
 def test_measured_winners_reach_this_machines_store_even_on_resuming(tmp_path):
@@ -94,9 +115,14 @@ def test_measured_winners_reach_this_machines_store_even_on_resuming(tmp_path):
         jobs = plan.jobs([Entry("softmax", (64, 64), None, Config(), 1)], None, Settings(), crew)
         for resumed in (False, True):
             winners.clear()
-            (result,) = runner.run(jobs, crew, tmp_path, False)
+            (result,) = runner.run(jobs, crew, tmp_path)
             stored = [winner.config for winner in winners.everything()]
             assert (result.resumed, stored) == (resumed, [result.study.best.config])
+        # A later search's winner is not undone.
+        later = replace(winners.everything()[0], time_us=0.5)
+        winners.remember(later, jobs[0].task(crew.device, False))
+        assert [each.resumed for each in runner.run(jobs, crew, tmp_path)] == [True]
+        assert winners.everything() == [later]
     partial = runner.save(replace(result.study, complete=False), result.path)
     assert partial != result.path
     assert saved(tmp_path)[result.path.name] == result.study
@@ -123,6 +149,8 @@ def test_a_budget_is_spent_whole_and_in_order(weights, total):
         (["softmax", "--workload", "w.csv"], "takes no KERNEL"),
         (["--workload", "none.csv"], "none.csv"),
         (["--workload", "w.csv", "--out", "w.csv"], "cannot be written"),
+        (["--workload", "w.csv", "--out", ""], "--out is empty"),
+        (["softmax", "--out", ""], "--out is empty"),
         (["--workload", "w.csv", "--objective", "energy"], "need an NVIDIA GPU"),
         (["--workload", "w.csv", "--ray", "a b"], "bad Ray address"),
         (["--workload", "w.csv", "--ray", "local", "--device", "cuda:0"], "nothing in a cluster"),

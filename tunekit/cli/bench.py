@@ -77,7 +77,10 @@ def _winner(task: Task, machine: Machine, folder: Path | None) -> Best:
         shapes.run(task, Settings(), machine, None, studies)
         [study] = studies
     else:
-        path = folder / f"{naming.stem(task)}.json"
+        path = folder / naming.in_folder(task, measured=True)
+        # A folder for one device, as in the repository, leaves that out of the names.
+        if (short := folder / f"{naming.stem(task)}.json").exists() and not path.exists():
+            path = short
         study = load(path)
         if (study.kernel, study.problem, study.source) != (
             task.kernel.name,

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tunekit.cli import console
+from tunekit.cli.options import user_path
 from tunekit.core.errors import InputError, choose
 from tunekit.export import configs, results, table
 from tunekit.store.files import write_atomically
@@ -31,7 +32,7 @@ def export(
     if format_ is None:
         raise InputError(f"--format is missing. Choose from: {', '.join(_FORMATS)}.")
     render = _FORMATS[choose("format", format_, _FORMATS)]
-    path = _path(study)
+    path = user_path("STUDY", study)
     loaded = load(path)
     try:
         content = render(loaded).encode()
@@ -40,15 +41,11 @@ def export(
     if out is None:
         _print(content)
         return
-    target = _path(out)
+    target = user_path("--out", out)
     if _same_file(target, path):
         raise InputError(f"{target}: cannot be written: it is the study that is being exported")
     write_atomically(target, content)
     console.note(f"Wrote {target} from a {loaded.source} study")
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
 def _same_file(target: Path, study: Path) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tunekit import registry
+from tunekit.core.errors import InputError
 from tunekit.core.settings import DEFAULT_TRIALS, SAMPLERS
 
 KERNEL_HELP = f"{', '.join(registry.names())}, or your own Kernel as FILE.py:NAME or MODULE:NAME."
@@ -38,5 +39,8 @@ Trials = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 
 
-def user_path(text: str) -> Path:
+def user_path(name: str, text: str) -> Path:
+    # An unset shell variable must not stand for the current folder.
+    if not text:
+        raise InputError(f"{name} is empty: expected a path")
     return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises for an unknown user)

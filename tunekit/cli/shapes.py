@@ -14,7 +14,7 @@ from tunekit.cli import console, summary
 from tunekit.cli.options import user_path
 from tunekit.core.config import Value
 from tunekit.core.device import Device
-from tunekit.core.errors import InputError
+from tunekit.core.errors import InputError, TunekitError
 from tunekit.core.kernel import Kernel, Task
 from tunekit.core.settings import Settings
 from tunekit.core.trial import Trial
@@ -48,12 +48,22 @@ class Request:
             for shape in self.shapes
         )
         tasks = {task.problem: task for task in asked}.values()
-        paths = {_destination(task, self.out, len(tasks), measured): task for task in tasks}
+        paths = {self._destination(task, len(tasks), measured): task for task in tasks}
         for path in paths:
             files.prepare(path)
         if note:
             console.note(note)
         return paths
+
+    def _destination(self, task: Task, count: int, measured: bool) -> Path:
+        out, name = self.out, naming.in_folder(task, measured, self.settings.objective)
+        if out is None:
+            return naming.unused(Path("studies", name))
+        path = user_path("--out", out)
+        is_file = path.name.endswith((".json", ".json.gz"))
+        if out.endswith(os.sep) or os.path.isdir(path) or (count > 1 and not is_file):  # noqa: PTH112
+            return path / name
+        return naming.tagged(path, task.problem.shape_text) if count > 1 else path
 
 
 def here(
@@ -83,13 +93,20 @@ def spread(
     with hiring as crew:
         tasks = request.tasks(crew.device, crew.measured, crew.note).items()
         paths = {Job(t.kernel.name, t.problem, request.settings): path for path, t in tasks}
-        finished = {}
-        for job, study in crew.run(list(paths)):
-            finished[job] = study, save(study, paths[job])
-            remember(study, crew)
-    for study, path in map(finished.__getitem__, paths):
+        finished: dict[Job, tuple[Study, Path]] = {}
+        stop: BaseException | None = None
+        try:
+            for job, study in crew.run(list(paths)):
+                finished[job] = study, save(study, paths[job])
+                remember(study, crew)
+        except (KeyboardInterrupt, TunekitError) as error:
+            console.note(f"Stopped with {len(finished)} of {len(paths)} studies saved.")
+            stop = error
+    for study, path in (finished[job] for job in paths if job in finished):
         studies.append(study)
         yield path
+    if stop:
+        raise stop
 
 
 def show(
@@ -159,16 +176,3 @@ def run(
             partial = study.save(naming.unused(path))
             done = sum(trial.status != "pruned" for trial in study.trials)
             console.note(f"Stopped early. {done} trials are saved, marked incomplete, in {partial}")
-
-
-def _destination(task: Task, out: str | None, count: int, measured: bool) -> Path:
-    name = naming.stem(task) + ("" if measured else "-modeled")
-    if out is None:
-        return naming.unused(Path("studies", f"{task.device.name}-{name}.json"))
-    path = user_path(out)
-    is_file = path.name.endswith((".json", ".json.gz"))
-    if out.endswith(os.sep) or os.path.isdir(path) or (count > 1 and not is_file):  # noqa: PTH112
-        return path / f"{name}.json"
-    if count > 1:
-        return naming.tagged(path, task.problem.shape_text)
-    return path

@@ -88,8 +88,9 @@ def tune(
             raise InputError("--workload takes no KERNEL, --shape or --option: its file has them")
         from tunekit.cli import workload as workloads
 
-        source = user_path(workload)
-        folder = Path("studies", source.name.partition(".")[0]) if out is None else user_path(out)
+        source = user_path("--workload", workload)
+        name = Path(source.name.removesuffix(".gz")).stem
+        folder = Path("studies", name) if out is None else user_path("--out", out)
         default = None if dtype is None else parse_dtype(dtype)
         workloads.tune(source, default, settings, hiring(), folder, json)
         return

@@ -38,9 +38,8 @@ def tune(
             console.note(crew.note)
         jobs = plan.jobs(entries, dtype, settings, crew)
         bar = progress.add_task(source.name, total=len(jobs), status="")
-        exact = settings.trials is not None or settings.timeout_s is not None
         try:
-            for result in runner.run(jobs, crew, folder, exact):
+            for result in runner.run(jobs, crew, folder):
                 results.append(result._replace(study=_slim(result.study)))
                 progress.update(bar, advance=1, status=_title(result.study))
         except KeyboardInterrupt:

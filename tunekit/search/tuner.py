@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 
-from tunekit.core.errors import InputError
 from tunekit.core.kernel import Task
 from tunekit.core.settings import Settings
 from tunekit.core.trial import Trial
@@ -79,11 +78,8 @@ class Tuner:
                 stacklevel=2,
             )
         # The ops have no use for the winner of a user's kernel.
-        if self._evaluator.source == "measured" and best and not self._task.kernel.definition:
-            try:
-                winners.remember(winners.Winner.of(study), self._task)
-            except InputError as error:
-                warnings.warn(f"the winner is not stored for the ops: {error}", stacklevel=2)
+        if not self._task.kernel.definition:
+            winners.offer(study, self._task)
 
     def study(self) -> Study:
         task, settings, best = self._task, self._settings, self._search.best

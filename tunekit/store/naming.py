@@ -19,6 +19,13 @@ def stem(task: Task) -> str:
     return "-".join([task.kernel.name, problem.shape_text, SHORT_DTYPES[problem.dtype], *options])
 
 
+def in_folder(task: Task, measured: bool, objective: str = "time") -> str:
+    """A name that studies of other devices, sources and objectives do not take."""
+    words = [task.device.name, stem(task)]
+    words += [objective] * (objective != "time") + ["modeled"] * (not measured)
+    return f"{'-'.join(words)}.json"
+
+
 def tagged(path: Path, tag: object) -> Path:
     """`name.json.gz` as `name-tag.json.gz`."""
     suffix = ".json.gz" if path.name.endswith(".json.gz") else path.suffix

@@ -106,9 +106,25 @@ def remember(winner: Winner, task: Task) -> None:
     """Store a task's winner, in place of any for the same problem, device and Triton."""
     # The task has the names and options spelled in full, as look-ups spell them.
     winner = replace(winner, kernel=task.kernel.name, problem=task.problem)
-    folder = bucket_folder(winner.kernel, winner.device, task.kernel.bucket(task.problem))
-    write_atomically(folder / f"{digest(winner.problem, winner.triton)}.json", encode([winner]))
+    write_atomically(_place(winner, task), encode([winner]))
     _notify()
+
+
+def offer(study: studies.Study, task: Task, overwrite: bool = True) -> None:
+    """Store a study's winner, if it has a measured one. A store that refuses costs no study."""
+    if study.source != "measured" or not (study.best and study.complete):
+        return
+    winner = Winner.of(study)
+    try:
+        if overwrite or not os.path.exists(_place(winner, task)):  # noqa: PTH110 (pathlib may raise)
+            remember(winner, task)
+    except InputError as error:
+        warnings.warn(f"the winner is not stored for the ops: {error}", stacklevel=2)
+
+
+def _place(winner: Winner, task: Task) -> Path:
+    folder = bucket_folder(task.kernel.name, winner.device, task.kernel.bucket(task.problem))
+    return folder / f"{digest(task.problem, winner.triton)}.json"
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from tunekit.core.device import Device
-from tunekit.core.errors import InputError, choose
+from tunekit.core.errors import InputError, TunekitError, choose
 from tunekit.core.settings import MODES
 from tunekit.evaluate.child import summarize
 from tunekit.evaluate.machine import Machine, parse_device, unmetered
@@ -24,8 +24,8 @@ from tunekit.workload.job import Job, Order, Station
 T = TypeVar("T")
 
 _MOST_MODELERS = 64
-# For stations to report their GPUs. Those that other jobs hold are then done without.
-_SURVEY_LIMIT_S = 120.0
+# For a station to open. GPUs and cores that other jobs hold are then done without.
+OPENING_LIMIT_S = 120.0
 
 
 @contextlib.contextmanager
@@ -89,8 +89,8 @@ def gather(
 def _survey(lanes: Sequence["RayLane"]) -> dict["RayLane", Device]:
     """The GPU of each station that opens in time."""
     openings = {lane: lane.opening() for lane in lanes}
-    wait(openings.values(), _SURVEY_LIMIT_S)
-    found, cause = {}, f"none became free in {_SURVEY_LIMIT_S:g} s"
+    wait(openings.values(), OPENING_LIMIT_S)
+    found, cause = {}, f"none became free in {OPENING_LIMIT_S:g} s"
     for lane, opening in openings.items():
         try:
             if opening.done():
@@ -122,7 +122,11 @@ class RayLane:
             return self._opening
 
     def start(self) -> Device:
-        return self._result(self.opening())
+        if not wait([opening := self.opening()], OPENING_LIMIT_S).done:
+            self.close()
+            # Not Lost, after which it would be waited for again.
+            raise TunekitError(f"the cluster had no room for a worker in {OPENING_LIMIT_S:g} s")
+        return self._result(opening)
 
     def tune(self, job: Job) -> tuple[Study, list[str]]:
         result: tuple[Study, list[str]] = self._result(self._send("tune", job))

@@ -64,7 +64,7 @@ class _Round:
         for place in range(len(self._jobs)):
             self._waiting.put(place)
         for lane in lanes:
-            # A daemon, since a cluster may never find room for its station.
+            # A daemon, since it may still be waiting for its station when the work is done.
             threading.Thread(target=self._serve, args=[lane], daemon=True).start()
         try:
             yield from self._collect(len(lanes))

@@ -1,5 +1,6 @@
 """One row of a workload, from the words that a person or a spreadsheet wrote for it."""
 
+import contextlib
 import difflib
 import functools
 import re
@@ -23,6 +24,7 @@ NOTES = ("note", "notes", "comment", "comments", "description", "name", "label",
 _FLAGS = {"yes": True, "no": False, "1": True, "0": False}
 # What people and exports put in a cell that does not apply.
 _UNSET = ("", "-", "n/a", "na", "null")
+_GROUPED = re.compile(r"[,\s]0[0-9]{2}|^(?=.*[xX×]).*[0-9][,\s][0-9]{3}")
 
 
 class Entry(Struct, frozen=True):
@@ -62,13 +64,26 @@ def columns() -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=256)
 def column(word: str) -> str | None:
-    """The column that a heading or key names, or None for another. A near miss is an error."""
+    """The column that a heading or key names, or None for another."""
     name = word.strip().lower()
-    if name in columns():
-        return name
-    if not is_note(name) and difflib.get_close_matches(name[:100], columns(), cutoff=0.7):
-        raise unknown("column", word.strip(), [*columns(), "note"])
-    return None
+    # Here # is short for "number of", and marks no note.
+    name = "calls" if re.fullmatch(r"# ?(of )?calls", name) else name
+    return name if name in columns() else None
+
+
+@functools.lru_cache(maxsize=256)
+def check_names(words: tuple[str, ...]) -> None:
+    """A name close to that of an absent column is a typing error."""
+    present = set(map(column, words))
+    for word in words:
+        if not column(word) and not is_note(word) and _nearest(word) not in (None, *present):
+            raise unknown("column", word.strip(), [*columns(), "note"])
+
+
+@functools.lru_cache(maxsize=256)
+def _nearest(word: str) -> str | None:
+    close = difflib.get_close_matches(word.strip().lower()[:100], columns(), 1, cutoff=0.7)
+    return close[0] if close else None
 
 
 def is_note(word: str) -> bool:
@@ -79,14 +94,16 @@ def parse(cells: Iterable[tuple[str, Any]]) -> Entry:
     """The entry with these values in these columns, checked as far as needs no device."""
     given: dict[str, Any] = {}
     for name, value in _flat(cells):
-        if given.setdefault(name, value) != value:
+        if name in given and given[name] != value:
             raise InputError(f"{name} is given twice, with different values")
+        given[name] = value
     if "kernel" not in given:
         raise InputError(f"the kernel is missing. Choose from: {', '.join(kernels())}.")
     kernel = kernels()[choose("kernel", given.pop("kernel"), kernels())]
     shape = _shape(kernel, given.pop("shape", None))
     dtype = parse_dtype(given.pop("dtype")) if "dtype" in given else None
     calls = whole_number("calls", _number("calls", given.pop("calls", 1)), 1, MAX_CALLS)
+    given = {name: value for name, value in given.items() if not _idle(kernel, name, value)}
     options = Config({name: _option(kernel, name, value, dtype) for name, value in given.items()})
     kernel.parse(shape, dtype or "float16", options)
     return Entry(kernel.name, shape, dtype, options, calls)
@@ -115,13 +132,23 @@ def _shape(kernel: Kernel, shape: Any) -> tuple[int, ...]:
         raise InputError(f"the shape is missing: expected {'x'.join(kernel.axes)}, as in {example}")
     if isinstance(shape, list):
         shape = [_number("a size", size) for size in shape]
-    elif isinstance(shape, str) and re.search(r"[, ]0[0-9]{2}|^(?=.*[xX×]).*[0-9],[0-9]{3}", shape):
+    elif isinstance(shape, str) and _GROUPED.search(shape):
         # Or 4,096 would pass for 4 by 96.
         raise InputError(f"bad shape {quote(shape)}: write sizes without thousands separators")
     sizes = parse_shape(shape, kernel.axes, kernel.default_shape)
     if max(sizes) > MAX_EXTENT:
         raise InputError(f"bad shape {quote(shape)}: an axis has at most {MAX_EXTENT}")
     return sizes
+
+
+def _idle(kernel: Kernel, name: str, value: Any) -> bool:
+    """Whether this is the default of another kernel's option, as when a column is filled down."""
+    if name in kernel.options:
+        return False
+    owner = next(each for each in kernels().values() if name in each.options)
+    with contextlib.suppress(InputError):
+        return bool(_option(owner, name, value, None) == owner.options[name].default)
+    return False
 
 
 def _option(kernel: Kernel, name: str, value: Any, dtype: str | None) -> Any:

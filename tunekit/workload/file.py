@@ -54,6 +54,8 @@ def _text(content: bytes) -> str:
         raise InputError("this is a workbook, such as .xlsx, or a zip archive; save it as CSV")
     # Only notes need more than ASCII, so a legacy code page does no harm.
     text = content.decode(json.detect_encoding(content), errors="replace")
+    # Files that were joined have a byte-order mark each.
+    text = text.replace("\ufeff", "")
     if re.search(r"[\x00-\x08]", text):
         raise InputError("this is a binary file, and a workload is JSON or CSV")
     if not text.strip():

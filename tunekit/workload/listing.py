@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tunekit.core.errors import InputError, quote
-from tunekit.workload.entry import Entry, Pairs, Row
+from tunekit.workload.entry import Entry, Pairs, Row, check_names
 
 _EXAMPLE = '{"kernel": "gemm", "shape": [16, 4096, 4096]}'
 _DECODER = json.JSONDecoder(object_pairs_hook=Pairs)
@@ -16,7 +16,9 @@ _SPACE = re.compile(r"[ \t\n]*")
 
 
 def is_json(text: str) -> bool:
-    """A table's title may start with a bracket too, as in "[draft] BERT"."""
+    """A table's title may start with a bracket too, as in "[draft] BERT" or "[2] BERT"."""
+    if re.match(r'\s*[\[{][^\[\]{}"\n]+[\]}]\s*\S', text):
+        return False
     return bool(re.match(r"\s*(\{|\[(?![^\W\d]))", text))
 
 
@@ -32,6 +34,10 @@ def rows(text: str) -> Iterator[Row]:
             place = f"line {line}, item {number}"
             if not isinstance(item, Pairs):
                 raise InputError(f"{place}: expected an object like {_EXAMPLE}, not {quote(item)}")
+            try:
+                check_names(tuple(key for key, _ in item))
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
             yield Row(place, item)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"

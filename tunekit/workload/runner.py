@@ -1,9 +1,10 @@
 """Tuning a workload into a folder, which is also all that resuming needs."""
 
 import contextlib
+import glob
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,16 +28,21 @@ class Result(NamedTuple):
     resumed: bool
 
 
-def run(jobs: Sequence[Job], crew: Crew, folder: Path, exact: bool) -> Iterator[Result]:
-    """Each study is saved before it is given. If `exact`, a smaller budget's is not enough."""
-    paths = {job: folder / _name(job, crew) for job in jobs}
+def run(jobs: Sequence[Job], crew: Crew, folder: Path) -> Iterator[Result]:
+    """Each study is saved before it is given."""
+    paths = {
+        job: folder / naming.in_folder(_task(job, crew), crew.measured, job.settings.objective)
+        for job in jobs
+    }
     files.prepare(paths[jobs[0]])
+    _retire(set(folder.glob(f"{glob.escape(crew.device.name)}-*.json")) - {*paths.values()}, crew)
     waiting = []
     for job, path in paths.items():
-        if study := _finished(path, job, crew, exact):
+        if study := _finished(path, job, crew):
             if study.calls != job.calls:
                 (study := replace(study, calls=job.calls)).save(path)
-            remember(study, crew)
+            # The store may have had a better one since.
+            remember(study, crew, overwrite=False)
             yield Result(path, study, True)
         else:
             waiting.append(job)
@@ -51,13 +57,27 @@ def run(jobs: Sequence[Job], crew: Crew, folder: Path, exact: bool) -> Iterator[
         raise
 
 
-def remember(study: Study, crew: Crew) -> None:
+def remember(study: Study, crew: Crew, overwrite: bool = True) -> None:
     """Put a measured winner in this machine's store, which a worker may not have reached."""
-    if crew.measured and study.best and study.complete:
-        try:
-            winners.remember(winners.Winner.of(study), _task(study, crew))
-        except InputError as error:
-            warnings.warn(f"the winner is not stored for the ops: {error}", stacklevel=2)
+    winners.offer(study, _task(study, crew), overwrite)
+
+
+def _retire(others: Iterable[Path], crew: Crew) -> None:
+    """Studies of an earlier workload stay, but without calls, so that no report adds them in."""
+    count = 0
+    for path in others:
+        if (study := _load(path)) and study.calls and _made_by(study, crew):
+            replace(study, calls=None).save(path)
+            count += 1
+    if count:
+        warnings.warn(
+            f"the folder keeps {count} of an earlier workload's studies, outside this one's step",
+            stacklevel=2,
+        )
+
+
+def _made_by(study: Study, crew: Crew) -> bool:
+    return (study.device.name, study.source == "measured") == (crew.device.name, crew.measured)
 
 
 def _task(about: Job | Study, crew: Crew) -> Task:
@@ -66,12 +86,6 @@ def _task(about: Job | Study, crew: Crew) -> Task:
 
 def _about(study: Study) -> tuple[str, object]:
     return study.kernel, study.problem
-
-
-def _name(job: Job, crew: Crew) -> str:
-    words = [crew.device.name, naming.stem(_task(job, crew))]
-    words += [job.settings.objective] * job.settings.metered + ["modeled"] * (not crew.measured)
-    return f"{'-'.join(words)}.json"
 
 
 def save(study: Study, path: Path) -> Path:
@@ -91,20 +105,18 @@ def _won(study: Study) -> bool:
     return study.complete and study.best is not None
 
 
-def _finished(path: Path, job: Job, crew: Crew, exact: bool) -> Study | None:
-    """The saved study, if it answers the same question with the same software."""
+def _finished(path: Path, job: Job, crew: Crew) -> Study | None:
+    """The saved study, if it answers the same question with the same software and budget."""
     study, wanted = _load(path), job.settings
     if study is None or not _won(study) or (search := study.search) is None:
         return None
     same = (
         _about(study) == (job.kernel, job.problem)
-        and (study.device.name, study.source == "measured") == (crew.device.name, crew.measured)
+        and _made_by(study, crew)
         and all(study.versions.get(name) == versions()[name] for name in ("tunekit", "triton"))
         and (search.sampler, search.seed, search.prune, search.objective)
         == (wanted.sampler, wanted.seed, wanted.prune, wanted.objective)
     )
-    enough = not exact or (
-        (search.trials or math.inf) >= (wanted.trials or math.inf)
-        and (search.timeout_s or math.inf) >= (wanted.timeout_s or math.inf)
-    )
+    budgets = (search.trials, wanted.trials), (search.timeout_s, wanted.timeout_s)
+    enough = all((had or math.inf) >= (has or math.inf) for had, has in budgets)
     return study if same and enough else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tunekit.core.config import spell
 from tunekit.core.errors import InputError, quote
-from tunekit.workload.entry import Entry, Row, column, columns, kernels
+from tunekit.workload.entry import Entry, Row, check_names, column, columns, kernels
 
 _DELIMITERS = ",;\t|"
 # Titles, blank rows and Excel's `sep=;` may come before the header.
@@ -110,11 +110,11 @@ def _check_header(header: Sequence[str], number: int) -> None:
     if len(header) > _MAX_COLUMNS:
         raise InputError(f"line {number}: more than {_MAX_COLUMNS} columns, which is the limit")
     try:
-        names = [column(word) for word in header]
+        check_names(tuple(header))
     except InputError as error:
         raise InputError(f"line {number}: {error}") from None
     for name in ("kernel", "shape"):
-        if name not in names:
+        if name not in map(column, header):
             raise InputError(
                 f"line {number}: the header has no column {name}; "
                 "expected one such as kernel,shape,dtype,calls"

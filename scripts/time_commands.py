@@ -13,15 +13,17 @@ import time
 from pathlib import Path
 
 
-def memory_bytes(pid: int) -> int:
+def memory_bytes(pid: int, parents_command: bytes = b"") -> int:
     """The resident memory of a process and its descendants. Shared pages count in each."""
     total = 0
     with contextlib.suppress(OSError, TypeError):
-        total += 1024 * int(
-            re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]
-        )
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        # Between vfork and exec, a child shows its parent's memory as its own.
+        if command != parents_command:
+            status = Path(f"/proc/{pid}/status").read_text()
+            total += 1024 * int(re.search(r"VmRSS:\s+(\d+)", status)[1])
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            total += sum(memory_bytes(int(child)) for child in children.read_text().split())
+            total += sum(memory_bytes(int(c), command) for c in children.read_text().split())
     return total
 
 

@@ -24,6 +24,11 @@ class Pet:
         time.sleep(600)
 
 
+class NamedCompiler:
+    def listing(self, source, arch, stage):
+        return str(os.getpid())
+
+
 class FragileCompiler(Compiler):
     def build(self, source, arch):
         if source.options["num_warps"] == 2:

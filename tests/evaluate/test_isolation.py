@@ -67,6 +67,14 @@ def test_a_compiler_that_crashes_or_hangs_costs_one_config(monkeypatch):
         assert build().status == "ok"
 
 
+def test_a_compiler_is_replaced_before_it_grows_large(monkeypatch):
+    monkeypatch.setattr(pool_module, "_CALLS_PER_PROCESS", 2)
+    task = make_task("softmax", "8x64")
+    with closing(pool_module.CompilePool(1, f"{FAKES}:NamedCompiler")) as pool:
+        a, b, c, d = (pool.listing(task, task.default(), "ptx") for _ in range(4))
+    assert a == b != c == d
+
+
 def test_each_failure_costs_one_trial(pool, monkeypatch):
     monkeypatch.setattr(remote, "_HANG_FLOOR_S", 2.0)
     task = make_task("softmax", "1024x16")

@@ -23,6 +23,8 @@ COMPILE_LIMIT_S = 60.0
 _MAX_PROCESSES = 32
 # A long workload must not hold every binary. One that is dropped comes back from Triton's cache.
 _KEPT_BINARIES = 128
+# Triton's compiler grows by about 0.1 MB with each kernel, so its process is replaced in time.
+_CALLS_PER_PROCESS = 200
 
 
 class Build(Struct, frozen=True):
@@ -47,6 +49,7 @@ class CompilePool:
         self._threads = ThreadPoolExecutor(self.size, thread_name_prefix="tunekit-compile")
         # All start now, so that they load Triton while the caller ranks its space.
         self._children = [Child(factory) for _ in range(self.size)]
+        self._calls = [0] * self.size
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(self.size):
             self._idle.put(slot)
@@ -102,9 +105,10 @@ class CompilePool:
             with self._lock:
                 if self._closed:
                     raise ChildDied("the compilers were stopped")
-                if not self._children[slot].alive:
+                if not self._children[slot].alive or self._calls[slot] >= _CALLS_PER_PROCESS:
                     self._children[slot].close()
-                    self._children[slot] = Child(self._factory)
+                    self._children[slot], self._calls[slot] = Child(self._factory), 0
+                self._calls[slot] += 1
             return self._children[slot].call(method, *arguments, limit_s=COMPILE_LIMIT_S)
         finally:
             self._idle.put(slot)

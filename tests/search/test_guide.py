@@ -137,7 +137,7 @@ class TestNearbyShapes:
     @staticmethod
     def tried(source):
         class Pretend(Modeled):
-            def evaluator(self, task):
+            def evaluator(self, task, metered):
                 self.source = source
                 return self
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
+from tests.documents import bare_study
 from tests.support import ROOT
 from tunekit.store import study as studies
 
@@ -26,17 +27,7 @@ def trial(config, time_us=None, status="ok", reason=None, **more):
 
 
 def document(trials, **changes):
-    best = min((t for t in trials if t["time_us"]), key=lambda t: t["time_us"], default=None)
-    return {
-        "schema_version": 1,
-        "kernel": "mine",
-        "problem": {"shape": [64, 128], "dtype": "bfloat16", "options": {}},
-        "device": {"name": "h100-sxm"},
-        "versions": {},
-        "source": "measured",
-        "best": best and {"config": best["config"], "time_us": best["time_us"]},
-        "trials": trials,
-    } | changes
+    return bare_study(trials, [64, 128], "h100-sxm") | changes
 
 
 def make(trials, **changes):

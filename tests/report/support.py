@@ -4,6 +4,8 @@ import json
 import random
 from pathlib import Path
 
+from tests.documents import bare_study
+
 STUDIES = Path(__file__).parents[2] / "studies" / "h100-sxm"
 GEMM = STUDIES / "gemm-4096x4096x4096-bf16.json"
 SOFTMAX = STUDIES / "softmax-8192x8192-bf16.json"
@@ -37,18 +39,7 @@ def lost(status, reason, **config):
 
 
 def minimal(*trials, **changes):
-    """Only the keys that a study must have."""
-    best = min((t for t in trials if t["time_us"]), key=lambda t: t["time_us"], default=None)
-    return {
-        "schema_version": 1,
-        "kernel": "mine",
-        "problem": {"shape": [64, 64], "dtype": "bfloat16", "options": {}},
-        "device": {"name": "some-gpu"},
-        "versions": {},
-        "source": "measured",
-        "best": best and {"config": best["config"], "time_us": best["time_us"]},
-        "trials": list(trials),
-    } | changes
+    return bare_study(trials, [64, 64], "some-gpu") | changes
 
 
 def modeled(path=GEMM, **changes):

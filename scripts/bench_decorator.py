@@ -97,7 +97,7 @@ def tune(case, tuner):
         seconds.append(time.perf_counter() - started)
         places.append(configs.index(tuned.best_config))
         started = time.perf_counter()
-    print(json.dumps([seconds, places, getattr(tuned, "study", None) is not None]))
+    print(json.dumps([seconds, places, getattr(tuned, "bench_time", None) is not None]))
 
 
 def compare(case):
@@ -120,6 +120,8 @@ def compare(case):
             f"{case}, {label}: {ours[0][at]:.2f} s, triton {theirs[0][at]:.2f} s, "
             f"{ours[0][at] / theirs[0][at]:.2f} of it; the winner's speed {their_ms / our_ms:.3f}"
         )
+        for name, run, time_ms in (("triton", theirs, their_ms), ("tunekit", ours, our_ms)):
+            print(f"  {name}: {time_ms * 1000:.1f} us, {configs[run[1][at]]}")
     print(f"{case}, second process: {again[0][0]:.2f} s, {'searched' if again[2] else 'no search'}")
 
 

@@ -176,7 +176,9 @@ def test_the_backups_take_no_gpu_memory():
     before = torch.cuda.memory_allocated()
     result = compare(model, step, rounds=1)
     assert max(allocated) < before + 2**20
-    assert (result.unpatched.peak_bytes, result.patched.peak_bytes) == (2**22, 2**22)
+    # The allocator does not split a cached block that is at most 1 MiB too large.
+    for run in (result.unpatched, result.patched):
+        assert 2**22 <= run.peak_bytes <= 2**22 + 2**20
 
 
 @pytest.mark.parametrize(

@@ -6,33 +6,44 @@
 Each contender is a new process, and leaves a JSON file in `--out`. After each, table.md is made
 again of all the files there, so the work can be split, and a run that is cut short loses little.
 With TRITON_INTERPRET=1, `--tiny` tries it without a GPU.
+
+Triton's autotuner uses one core for minutes. So `--jobs` lets the contenders that use one core
+share the machine. They take turns to time configs on the GPU, and that wait is not counted.
 """
 
 import argparse
 import ast
 import contextlib
+import functools
 import gc
 import hashlib
+import itertools
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
+
+import filelock
 
 OPS = ("delta_rule", "gla", "simple_gla", "gated_delta_rule", "liger_mlp")
 CONTENDERS = {
     "triton": "Triton's autotuner",
     "one": "one config a kernel",
     "install": "tunekit run --lock",
-    "defer": "tunekit run with TUNEKIT_ON_MISS=defer, and then steps until every search is over",
+    "defer": "tunekit run with TUNEKIT_ON_MISS=defer",
+    "defer-all": "the same, and then steps until every search is over",
     "lock": "two frozen runs and one with one config a kernel, all with warm compile caches",
     "steady": "steps in turns: tunekit's with the lock's configs, and Triton's with its own",
 }
+ONE_CORE = ("triton", "one", "defer", "lock")
 # The root mean square error that flash-linear-attention's tests allow, as a share of the result's.
 TOLERANCES = {"out": 0.006, "g": 0.02, "beta": 0.02, "others": 0.008}
 DEFERRED_LIMIT_S = 90
@@ -186,6 +197,25 @@ def time_on_the_host():
     triton.runtime.Autotuner.do_bench = staticmethod(do_bench)
 
 
+def time_in_turns(gpu):
+    """The result is a list of the seconds that were spent waiting for the lock `gpu`."""
+    import triton.testing
+
+    do_bench, waits_s = triton.testing.do_bench, []
+
+    @functools.wraps(do_bench)
+    def in_turn(launch, *args, **kwargs):
+        # It compiles, which needs no turn.
+        launch()
+        started = time.perf_counter()
+        with gpu:
+            waits_s.append(time.perf_counter() - started)
+            return do_bench(launch, *args, **kwargs)
+
+    triton.testing.do_bench = in_turn
+    return waits_s
+
+
 def typed_loop_indices():
     """The interpreter's loop index is a Python int, where the compiler's is a tensor with `.to`."""
     from triton.runtime.interpreter import ASTTransformer
@@ -248,6 +278,8 @@ def measure(op, role, out, tiny):
     """In a contender's own process. It yields each result as soon as it has it."""
     import triton
 
+    gpu = filelock.FileLock(out / ".gpu")
+    waits_s = time_in_turns(gpu) if role == "triton" else []
     step = Step(op, tiny)
     if role == "steady":
         yield steady(step, json.loads((out / f"{op}-triton.json").read_text())["picks"], tiny)
@@ -257,7 +289,8 @@ def measure(op, role, out, tiny):
     if role == "triton" and step.device == "interpreter":
         time_on_the_host()
     yield {
-        "first_step_s": step.seconds(),
+        "first_step_s": step.seconds() - sum(waits_s),
+        "waited_s": sum(waits_s),
         # The launcher and the imports count too, where the question is what a lock adds.
         "from_start_s": time.time() - float(os.environ["BENCH_STARTED"]),
         "device": step.device,
@@ -274,10 +307,11 @@ def measure(op, role, out, tiny):
                 for name, k in kernels.items()
             },
         }
-    if role == "defer":
+    if role == "defer-all":
         yield finish_deferred(step)
-    if role in ("triton", "install", "defer"):
-        yield {"error": step.error()}
+    if role in ("triton", "install", "defer-all"):
+        with gpu:
+            yield {"error": step.error()}
 
 
 def save(path, found):
@@ -322,12 +356,13 @@ def spawn(op, role, arguments, cache, *prefix, **variables):
 def contend(op, contender, arguments, scratch):
     lock, warm = arguments.out / f"{op}.lock", scratch / op / "install"
     cache, run = scratch / op / contender, ["-m", "tunekit", "run"]
+    shutil.rmtree(cache, ignore_errors=True)
     if contender in ("triton", "one"):
         spawn(op, contender, arguments, cache)
     elif contender == "install":
         lock.unlink(missing_ok=True)
         spawn(op, contender, arguments, cache, *run, "--lock", str(lock))
-    elif contender == "defer":
+    elif contender.startswith("defer"):
         spawn(op, contender, arguments, cache, *run, TUNEKIT_ON_MISS="defer")
     elif contender == "steady":
         spawn(op, contender, arguments, warm, TUNEKIT_LOCK=str(lock), TUNEKIT_FROZEN="1")
@@ -362,9 +397,9 @@ def rows(found):
         "... of one config's (at most 2)": lambda: first_s("install") / first_s("one"),
         "First step, defer (s)": lambda: first_s("defer"),
         "... of one config's (at most 1.2)": lambda: first_s("defer") / first_s("one"),
-        "Until the deferred searches end (s)": lambda: found["defer"]["searches_s"],
-        "... left unfinished": lambda: found["defer"]["unfinished"],
-        "... the longest step meanwhile (s)": lambda: found["defer"]["longest_step_s"],
+        "Until the deferred searches end (s)": lambda: found["defer-all"]["searches_s"],
+        "... left unfinished": lambda: found["defer-all"]["unfinished"],
+        "... the longest step meanwhile (s)": lambda: found["defer-all"]["longest_step_s"],
         "Frozen: searches (none)": lambda: found["frozen"]["searches"],
         "... added to the first step (s)": lambda: added_s("first_step_s"),
         "... added from the command's start (s, at most 1)": lambda: added_s("from_start_s"),
@@ -375,7 +410,7 @@ def rows(found):
         "Steady step, tunekit (ms)": lambda: found["steady"]["tunekit_ms"],
         "Error over its tolerance, Triton": lambda: found["triton"]["error"],
         "Error over its tolerance, tunekit": lambda: found["install"]["error"],
-        "Error over its tolerance, defer": lambda: found["defer"]["error"],
+        "Error over its tolerance, defer": lambda: found["defer-all"]["error"],
         "Configs rejected": lambda: len(found["install"]["rejected"]),
         "Kernels left to Triton": lambda: len(found["install"]["fallbacks"]),
     }
@@ -425,6 +460,8 @@ def main():
         default=list(CONTENDERS),
         help=f"{described}.\nlock needs install's files in --out, and steady needs triton's too.",
     )
+    parser.add_argument("--jobs", type=int, default=1, help=f"ops at a time, in {ONE_CORE}")
+    parser.add_argument("--caches", type=Path, help="keep the compile caches here, for a later run")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--role", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -435,20 +472,25 @@ def main():
                 save(arguments.out / f"{op}-{role}.json", found)
         return
     arguments.out.mkdir(parents=True, exist_ok=True)
-    failed = False
+    failures = []
+
+    def run(contenders, op):
+        for contender in contenders:
+            started = time.monotonic()
+            try:
+                contend(op, contender, arguments, arguments.caches or Path(scratch))
+            except RuntimeError as error:
+                failures.append(error)
+                print(error, file=sys.stderr)
+            print(f"{op}, {contender}: {time.monotonic() - started:.0f} s", flush=True)
+            report(arguments.out)
+
     with tempfile.TemporaryDirectory() as scratch:
-        for op in arguments.ops:
-            for contender in arguments.contenders:
-                started = time.monotonic()
-                try:
-                    contend(op, contender, arguments, Path(scratch))
-                except RuntimeError as error:
-                    failed = True
-                    print(error, file=sys.stderr)
-                print(f"{op}, {contender}: {time.monotonic() - started:.0f} s", flush=True)
-                report(arguments.out)
+        for shares, group in itertools.groupby(arguments.contenders, ONE_CORE.__contains__):
+            with ThreadPoolExecutor(arguments.jobs if shares else 1) as pool:
+                list(pool.map(functools.partial(run, list(group)), arguments.ops))
     print(report(arguments.out))
-    sys.exit(failed)
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":

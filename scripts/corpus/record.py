@@ -28,8 +28,8 @@ from tunekit.compat.triton import interpreting
 from tunekit.core.errors import TunekitError
 from tunekit.core.problem import Problem
 from tunekit.core.trial import tally
-from tunekit.frontends.decorator.processes import PROCESSES
 from tunekit.measure import context
+from tunekit.measure.processes import PROCESSES
 from tunekit.store.study import Study
 
 ROOT = Path(__file__).parents[2]

@@ -2,14 +2,17 @@
 
 import collections
 import gc
+import threading
 import time
 import weakref
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from msgspec.structs import replace
 
 import tunekit
 from tests.decorator import pretend
@@ -17,8 +20,9 @@ from tests.decorator.kernels import add, blocks, flawed, run_add, vectors
 from tests.installed.library import until
 from tests.support import children
 from tunekit.compat import jit
-from tunekit.frontends.decorator import background, processes, tuning
-from tunekit.measure import client
+from tunekit.compat import triton as compat
+from tunekit.frontends.decorator import background, stragglers, tuning
+from tunekit.measure import client, processes
 from tunekit.measure.shared_memory import SharedBlock
 
 pretend.install()
@@ -434,3 +438,77 @@ def test_an_installed_kernel_is_tuned_after_a_graph_break(installed, traced):
     # Dynamo has tried to compile no part of the search.
     codes = filter(None, (code() for code in input_codes.seen))
     assert [code for code in codes if "tunekit/frontends/decorator" in code.co_filename] == []
+
+
+def test_the_worker_starts_once_a_program_has_a_kernel_and_uses_the_gpu(installed, monkeypatch):
+    queued, started = [], mock.Mock()
+    monkeypatch.setattr(torch.cuda, "_lazy_call", queued.append)
+    monkeypatch.setattr(processes.PROCESSES, "start_worker", started)
+    installed(flawed()[:1])
+    assert queued == []
+    installed(flawed())
+    installed(flawed())
+    [start] = queued
+    for name, value in (("TUNEKIT_FROZEN", "1"), ("TUNEKIT_ON_MISS", "predict")):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            start()
+    assert not started.called
+    start()
+    assert started.call_count == 1
+
+
+def test_compilers_that_are_given_tritons_hash_fill_the_callers_cache(monkeypatch):
+    processes.PROCESSES.stop()
+    assert triton.runtime.cache.triton_key() in compat.compiler_variables().values()
+    hits = []
+    monkeypatch.setattr(
+        triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit)
+    )
+    run_add(decorated([triton.Config({"BLOCK": n, "FLAW": "none"}) for n in (2048, 4096)]))
+    assert hits == [True]
+
+
+@pytest.mark.parametrize(
+    ("registers", "others", "late", "status"),
+    [
+        (255, (2, 3), (2,), "pruned"),
+        (255, (2, 3), (2, 3), "pruned"),
+        # It may be a cap that makes the twin spill.
+        (128, (2, 3), (2,), "ok"),
+        # Its result is needed to tell who is right, or to check the winner at all.
+        (255, (2, pretend.IS_WRONG), (2,), "ok"),
+        (255, (2,), (2,), "ok"),
+        # It has no twin.
+        (255, (2, 3), (4,), "ok"),
+    ],
+)
+def test_a_slow_compile_is_given_up_only_if_it_must_spill(
+    registers, others, late, status, monkeypatch, recwarn
+):
+    def configs(warps, stages):
+        return [triton.Config(flawed()[2].kwargs, num_warps=warps, num_stages=n) for n in stages]
+
+    pool = processes.PROCESSES.pool()
+    resume, timers = pool.resume, []
+
+    def spilling(config, *rest):
+        build, result = resume(config, *rest).result(), Future()
+        build = replace(build, usage=replace(build.usage, registers=registers, spill_bytes=64))
+        if config["num_warps"] == 4:
+            result.set_result(build)
+        else:
+            timers.append(
+                threading.Timer(60 if status == "pruned" else 2, result.set_result, [build])
+            )
+            timers[-1].start()
+        return result
+
+    monkeypatch.setattr(pool, "size", 8)
+    monkeypatch.setattr(pool, "resume", spilling)
+    monkeypatch.setattr(stragglers, "_PATIENCE", 1.0)
+    run_add(kernel := decorated([*configs(4, others), *configs(2, late)]))
+    for timer in timers:
+        timer.cancel()
+    found = [trial for trial in kernel.study.trials if trial.config["num_warps"] == 2]
+    assert [trial.status for trial in found] == [status] * len(late)

@@ -26,6 +26,14 @@ AUTOCASTS_RMS_NORM: bool = _C._dispatch_has_kernel_for_dispatch_key(
 )
 
 
+def when_cuda_starts(action: Callable[[], object]) -> None:
+    """Run it at once if this process uses a GPU already, and otherwise when it first does.
+
+    It runs under a lock of torch's, so it must not use CUDA or import anything that does.
+    """
+    torch.cuda._lazy_call(action)  # type: ignore[no-untyped-call]
+
+
 def intercepted() -> bool:
     """Whether a dispatch mode, a function transform, forward AD or jit.trace is active."""
     return _modes() > 0 or _transforms() or forward_ad._current_level >= 0 or _tracing()

@@ -33,6 +33,8 @@ STREAM_SLOT = 3
 BUILD_ERRORS = (TritonError, RuntimeError)
 # More than the files of one compile take.
 _ROOM_BYTES = 2**22
+# Hands Triton's hash of itself to a compiler process.
+_KEY_VARIABLE = "_TUNEKIT_TRITON_KEY"
 
 
 def interpreting() -> bool:
@@ -41,7 +43,16 @@ def interpreting() -> bool:
 
 def warm_compiler() -> None:
     """Do now what the first compile would: hash Triton's library, which takes up to a second."""
+    if key := os.environ.get(_KEY_VARIABLE):
+        triton.runtime.cache.triton_key = lambda: key
     triton.runtime.cache.triton_key()
+
+
+def compiler_variables() -> dict[str, str]:
+    """The environment that spares a child that hash, if this process has it already."""
+    key = triton.runtime.cache.triton_key
+    known = hasattr(key, "cache_info") and key.cache_info().currsize
+    return {_KEY_VARIABLE: key()} if known else {}
 
 
 def compile_source(source: Source, arch: Architecture) -> Any:

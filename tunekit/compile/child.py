@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -37,9 +38,10 @@ class ChildHung(ChildDied):
 class Child:
     """Starts at once, and builds `factory` ("module:Class") with no arguments."""
 
-    def __init__(self, factory: str) -> None:
+    def __init__(self, factory: str, variables: Mapping[str, str] | None = None) -> None:
+        environment = {**os.environ, **(variables or {})}
         # Nothing compiles or runs for a GPU under the interpreter.
-        environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+        environment.pop("TRITON_INTERPRET", None)
         # With cudaMallocAsync, a captured graph would allocate at each replay, and be timed for it.
         for name in environment.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
             environment[name] = environment[name].replace("cudaMallocAsync", "native")

@@ -4,7 +4,7 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -56,12 +56,17 @@ def cores() -> int:
 
 
 class CompilePool:
-    def __init__(self, size: int, factory: str = "tunekit.compile.compiler:Compiler") -> None:
+    def __init__(
+        self,
+        size: int,
+        factory: str = "tunekit.compile.compiler:Compiler",
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         self.size = max(1, min(size, _MAX_PROCESSES))
-        self._factory = factory
+        self._new_child = functools.partial(Child, factory, variables)
         self._threads = ThreadPoolExecutor(self.size, thread_name_prefix="tunekit-compile")
         # All start now, so that they load Triton while the caller ranks its space.
-        self._children = [Child(factory) for _ in range(self.size)]
+        self._children = [self._new_child() for _ in range(self.size)]
         self._calls = [0] * self.size
         self._idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(self.size):
@@ -124,7 +129,7 @@ class CompilePool:
                     raise ChildDied("the compilers were stopped")
                 if not self._children[slot].alive or self._calls[slot] >= _CALLS_PER_PROCESS:
                     self._children[slot].close()
-                    self._children[slot], self._calls[slot] = Child(self._factory), 0
+                    self._children[slot], self._calls[slot] = self._new_child(), 0
                 self._calls[slot] += 1
             return self._children[slot].call(method, *arguments, limit_s=COMPILE_LIMIT_S)
         finally:

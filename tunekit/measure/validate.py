@@ -172,6 +172,12 @@ class Validator:
                 )
         return None
 
+    def unanimous(self) -> bool:
+        """Whether several configs have passed, and none gives another result than the rest."""
+        labels = ({vote.label for vote in votes.cast.values()} for votes in self._votes.values())
+        agreed = all(len(each) == 1 for each in labels)
+        return len(self._observed) > 1 and agreed and not self.rejections()
+
     def informative(self, config: Config) -> bool:
         """Whether a fault could have shown: on nothing, zeros or NaN, any config seems right."""
         return any(self._typical(config, slot) for slot in self.watched)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from tunekit.compat.jit import FrontEnd, Specialized
 from tunekit.compile.pool import Build
-from tunekit.frontends.decorator.processes import PROCESSES
 from tunekit.frontends.decorator.turns import SharedTurns
 from tunekit.measure.context import DeviceContext
+from tunekit.measure.processes import PROCESSES
 
 # The length of a turn. The program then runs for at least this many times as long.
 TURN_S, REST_FACTOR = 0.05, 3

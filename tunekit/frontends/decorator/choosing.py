@@ -4,7 +4,7 @@ from tunekit.frontends.decorator import locked, stored, tuning
 from tunekit.frontends.decorator.background import BACKGROUND
 from tunekit.frontends.decorator.cold import Choice, ColdCall, several_ranks
 from tunekit.frontends.decorator.deferring import DeferredSearch, defer
-from tunekit.frontends.decorator.processes import PROCESSES
+from tunekit.measure.processes import PROCESSES
 from tunekit.runtime.switches import frozen, policy
 from tunekit.store import winners
 

@@ -24,12 +24,12 @@ from tunekit.frontends.decorator.background import BACKGROUND
 from tunekit.frontends.decorator.cold import Choice, ColdCall
 from tunekit.frontends.decorator.keys import flat
 from tunekit.frontends.decorator.options import Invocation
-from tunekit.frontends.decorator.processes import PROCESSES
 from tunekit.frontends.decorator.searching import REJECTED
 from tunekit.frontends.decorator.turns import Abandoned, SharedTurns
 from tunekit.measure import context as contexts
 from tunekit.measure.buffers import copy_bytes
 from tunekit.measure.context import DeviceContext
+from tunekit.measure.processes import PROCESSES
 from tunekit.store import winners
 
 # Of a larger space, the search compiles the rest when it comes to them.

@@ -18,13 +18,13 @@ from tunekit.core.binary import Binary
 from tunekit.core.errors import MachineError, TunekitError
 from tunekit.frontends.decorator.errors import resource_reason
 from tunekit.frontends.decorator.options import AutotuneOptions, Invocation
-from tunekit.frontends.decorator.processes import PROCESSES
 from tunekit.measure.base import TrialFailed
 from tunekit.measure.buffers import Buffers, Slot, copy_bytes
 from tunekit.measure.client import WorkerUnavailable
 from tunekit.measure.compare import same_bits
 from tunekit.measure.context import DeviceContext
 from tunekit.measure.inputs import leaves, map_leaves
+from tunekit.measure.processes import PROCESSES
 from tunekit.measure.shared_memory import Pointer, SharedBlock
 from tunekit.measure.timers import Stopwatch
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 import triton
@@ -18,13 +19,14 @@ from tunekit.frontends.decorator.configs import compile_cost
 from tunekit.frontends.decorator.errors import out_of_resources
 from tunekit.frontends.decorator.launching import Launcher, as_failure
 from tunekit.frontends.decorator.options import AutotuneOptions, Invocation
-from tunekit.frontends.decorator.processes import PROCESSES
 from tunekit.frontends.decorator.reference import UserReference
+from tunekit.frontends.decorator.stragglers import Stragglers
 from tunekit.frontends.decorator.turns import Turns
 from tunekit.measure.base import Entrant, Outcome, TrialFailed
 from tunekit.measure.context import DeviceContext
 from tunekit.measure.discovery import Discovery
 from tunekit.measure.measured import Target
+from tunekit.measure.processes import PROCESSES
 from tunekit.measure.runner import TrialRunner
 from tunekit.measure.timers import LaunchTimer
 from tunekit.measure.validate import Validator
@@ -56,8 +58,10 @@ class ArgumentRunner(TrialRunner, Target):
         super().__init__()
         self._configs, self._options, self._context = configs, options, context
         self._turns, self._front_end = turns, FrontEnd()
-        # A config whose launcher has yet to be built.
-        self._first: Specialized | None = None
+        self._launcher_build: threading.Thread | None = None
+        # A `do_bench` of the user's may care for something else than time.
+        gpu = context.device
+        self._stragglers = Stragglers(gpu.arch) if gpu and not options.do_bench else None
         self._prepared = False
         self._builds: dict[Config, Future[Build]] = {}
         self.launcher = launcher = Launcher(call, options, context)
@@ -95,10 +99,14 @@ class ArgumentRunner(TrialRunner, Target):
             if not self._prepared:
                 # Both would otherwise come after the first compile, and not beside it.
                 self._prepared = True
-                if self._first:
-                    self._first.build_launcher()
                 self.launcher.load()
+                if self._launcher_build:
+                    self._launcher_build.join()
             return super().wait(builds, wait_s)
+
+    def patience_s(self, compiling: Collection[Config]) -> float:
+        patience_s = self._stragglers.patience_s(compiling) if self._stragglers else math.inf
+        return patience_s if patience_s == math.inf or self.validator.unanimous() else math.inf
 
     def evaluate(self, build: Build, slow_us: float) -> Outcome:
         if build.status != "ok":
@@ -113,6 +121,8 @@ class ArgumentRunner(TrialRunner, Target):
         outcome = super().evaluate(build, slow_us)
         if outcome.timing:
             self._times_us[build.config] = outcome.timing.time_us
+            if self._stragglers:
+                self._stragglers.add(build)
         self._crashes += outcome.status == "crashed"
         if self._crashes >= _MOST_CRASHES and not self._times_us:
             raise TunekitError(
@@ -186,7 +196,9 @@ class ArgumentRunner(TrialRunner, Target):
             launch = self.launcher.prepare(chosen)
             call = launch.call
             seen = call.stack.specialize(self._context.index, call.args, launch.keywords)
-            self._first = self._first or seen
+            if self._launcher_build is None:
+                self._launcher_build = threading.Thread(target=seen.build_launcher, daemon=True)
+                self._launcher_build.start()
             lower = functools.partial(self._lower, seen)
             return self._pool.resume(config, seen.key, lower, self._context.device.arch)
         except Exception as error:

@@ -2,6 +2,7 @@
 library's subclass that calls `super().run`.
 """
 
+import contextlib
 import functools
 import sys
 import warnings
@@ -18,6 +19,7 @@ class Patch:
     def __init__(self) -> None:
         self.exclude: list[str] = []
         self._active = True
+        self._expects_search = False
         self._launch: Callable[..., Any] | None = None
         # A class, a method's name, the original and its replacement.
         self._replaced: list[tuple[type, str, Run, Run]] = []
@@ -29,7 +31,14 @@ class Patch:
         if not self._active:
             return
         autotuner = triton.runtime.Autotuner
-        tritons_run, tritons_bench = autotuner.run, autotuner._bench
+        tritons_init, tritons_run = autotuner.__init__, autotuner.run
+        tritons_bench = autotuner._bench
+
+        @functools.wraps(tritons_init)
+        def init(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+            tritons_init(kernel, *args, **kwargs)
+            if self._active and not self._expects_search and len(kernel.configs) > 1:
+                self._expect_search()
 
         @functools.wraps(tritons_run)
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +53,7 @@ class Patch:
                 _refuse_if_frozen(kernel.base_fn.__name__)
             return tritons_bench(kernel, *args, **kwargs)
 
-        for name, replacement in {"run": run, "_bench": bench}.items():
+        for name, replacement in {"__init__": init, "run": run, "_bench": bench}.items():
             self._replaced.append((autotuner, name, getattr(autotuner, name), replacement))
             setattr(autotuner, name, replacement)
 
@@ -54,6 +63,25 @@ class Patch:
             # A library may have wrapped it since, as flash-linear-attention does. That stays.
             if getattr(autotuner, name) is replacement:
                 setattr(autotuner, name, original)
+
+    def _expect_search(self) -> None:
+        """The worker takes seconds to load torch, and can do so while the model loads."""
+        # torch may be what is importing the kernel, or may come later. Another kernel tries again.
+        if not hasattr(sys.modules.get("torch"), "compile"):
+            return
+        self._expects_search = True
+        # The first search meets any failure again, and reports it.
+        with contextlib.suppress(Exception):
+            from tunekit.compat.torch import when_cuda_starts
+            from tunekit.measure.processes import PROCESSES
+            from tunekit.runtime import switches
+
+            def start() -> None:
+                with contextlib.suppress(Exception):
+                    if self._active and switches.policy() == "tune" and not switches.frozen():
+                        PROCESSES.start_worker()
+
+            when_cuda_starts(start)
 
     def _load(self) -> Callable[..., Any] | None:
         """At the first launch, since torch may be what is importing Triton now."""

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+from tunekit.compat import triton as compat
 from tunekit.compat.jit import FrontEnd, Specialized
 from tunekit.compile.pool import Build, CompilePool, cores
 from tunekit.core.config import Config
@@ -26,6 +27,7 @@ class SharedProcesses:
         self._worker: WorkerClient | None = None
         # The GPU that the worker has been given, if any.
         self._index: int | None = None
+        self._hashing: threading.Thread | None = None
 
     @contextlib.contextmanager
     def searching(self) -> Iterator[None]:
@@ -38,8 +40,10 @@ class SharedProcesses:
 
     def pool(self) -> CompilePool:
         with self._starting:
-            # One core is left to the worker and the front end.
-            self._pool = self._pool or CompilePool(cores() - 1)
+            if self._pool is None:
+                # One core is left to the worker and the front end.
+                self._pool = CompilePool(cores() - 1, variables=compat.compiler_variables())
+                self._hash_triton()
             return self._pool
 
     def worker(self) -> WorkerClient:
@@ -58,6 +62,7 @@ class SharedProcesses:
     def start_worker(self) -> None:
         """Ahead of a search. It ends again if none comes."""
         self.worker()
+        self._hash_triton()
         self._restart_timer()
 
     def compile_ahead(
@@ -88,6 +93,13 @@ class SharedProcesses:
         for process in (pool, worker):
             if process:
                 process.close()
+
+    def _hash_triton(self) -> None:
+        """The first winner's launch would otherwise wait for it."""
+        with self._starting:
+            if self._hashing is None:
+                self._hashing = threading.Thread(target=compat.warm_compiler, daemon=True)
+                self._hashing.start()
 
     def _restart_timer(self) -> None:
         with self._starting:

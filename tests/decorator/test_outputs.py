@@ -238,3 +238,26 @@ def test_packed_fp4(reference, monkeypatch):
     with pytest.warns(UserWarning, match="rejects BLOCK=256"):
         kernel[blocks(200)](pairs.view(torch.float4_e2m1fn_x2), out, 200)
     assert torch.equal(out, (pairs & 15).float())
+
+
+@triton.jit
+def through_scratch(x, out, n, BLOCK: tl.constexpr):
+    """Small blocks leave a value in `x`, as a kernel does that reuses an input it has read."""
+    offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + offs, offs < n)
+    tl.store(out + offs, 2 * values, offs < n)
+    if BLOCK < 64:
+        tl.store(x + offs, 3 * values, offs < n)
+
+
+@pytest.mark.parametrize("order", [(16, 64, 32, 128, 256), (256, 128, 64, 32, 16)])
+@pytest.mark.parametrize("scale", [1, 1e-9])
+@pytest.mark.parametrize("declared", [False, True])
+def test_an_input_that_a_few_configs_overwrite(declared, scale, order):
+    x, out = scale * torch.randn(300, device=DEVICE), torch.zeros(300, device=DEVICE)
+    kernel = tuned(through_scratch, sizes(*order), restore_value=["x"] * declared)
+    with pytest.warns(UserWarning, match="leaves x unchecked" if declared else "rejects"):
+        kernel[blocks(300)](x, out, 300)
+    rejected = {t.config["BLOCK"] for t in kernel.study.trials if t.status == "wrong"}
+    assert rejected == (set() if declared else {16, 32})
+    assert any(note.startswith("x: only some") for note in kernel.study.unchecked) == declared

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from tunekit.measure.votes import Votes
 # Why an output went unchecked.
 NO_AGREEMENT = "the configs reach no clear agreement"
 OTHER_LAYOUT = "its layout depends on the config"
+SCRATCH = "only some configs write to it, as restore_value allows"
 STRAYS = "every config writes outside it"
 CHANGED_INPUT = "every config changes it, and the reference only reads it"
 CONSTANT_INPUT = "this input's values were all equal"
@@ -59,6 +60,8 @@ class Validator:
         self.matrix_units = False
         # The arguments that the reference reads, and gives no result for.
         self.read_only: set[Slot] = set()
+        # The names of the arguments that the kernel's author says it may overwrite.
+        self.overwritable: Collection[str] = ()
         self._tolerance, self._keep, self._check, self._declared = tolerance, keep, check, declared
         self._expected: dict[Slot, _Expected] = {}
         self._observed: dict[Config, _Observed] = {}
@@ -145,6 +148,8 @@ class Validator:
                 message = f"{slot.name}: it is an input of the reference, and the config changes it"
                 reasons = dict.fromkeys(writers, message) | reasons
                 continue
+            if self._is_scratch(slot):
+                continue
             for config, mismatch in self._deciding_votes(slot).outvoted():
                 if mismatch:
                     reasons.setdefault(config, mismatch)
@@ -194,6 +199,8 @@ class Validator:
             elif slot in self.read_only:
                 if self._written(config, slot).elements:
                     reasons[slot.name] = CHANGED_INPUT
+            elif votes and self._is_scratch(slot):
+                reasons[slot.name] = SCRATCH
             elif votes and votes.majority() is None:
                 reasons[slot.name] = NO_AGREEMENT
             elif votes and any(mismatch is None for _, mismatch in votes.outvoted()):
@@ -245,6 +252,11 @@ class Validator:
         strict, loose = self._votes.get((slot, True)), self._votes[slot, False]
         complete = strict and len(strict.cast) == len(loose.cast)
         return strict if strict and complete and strict.majority() is not None else loose
+
+    def _is_scratch(self, slot: Slot) -> bool:
+        """Those who leave such an argument alone may be the wrong ones, so they outvote nobody."""
+        named = not set(slot.names).isdisjoint(self.overwritable)
+        return named and self._deciding_votes(slot).untouched_by_majority()
 
     def _typical(self, config: Config, slot: Slot) -> float:
         return (self._expected.get(slot) or self._written(config, slot)).typical

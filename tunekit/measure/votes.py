@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tunekit.core.config import Config
 from tunekit.core.launch import COMPILER_KNOBS
+from tunekit.measure import compare
 from tunekit.measure.buffers import Slot
 from tunekit.measure.compare import Limit, Written, agree_where_both_wrote, describe_mismatch, error
 
@@ -36,7 +37,8 @@ class Votes:
         self._labels = 0
 
     def add(self, config: Config, result: Tensor, written: Written, grid: Sequence[int]) -> None:
-        vote, counts = Vote(self._label(result, written.typical), written, grid), self._counts()
+        typical = written.typical if written.elements else _typical_of_untouched(result)
+        vote, counts = Vote(self._label(result, typical), written, grid), self._counts()
         # A config that races may be right now and then, so its odd result is the one that counts.
         if config not in self.cast or counts[vote.label] < counts[self.cast[config].label]:
             self.cast[config] = vote
@@ -51,6 +53,11 @@ class Votes:
         }
         half = 2 * most == len(self.cast) and most >= 2 * second and len(blocks) > 1
         return label if 2 * most > len(self.cast) or half else None
+
+    def untouched_by_majority(self) -> bool:
+        majority = self.majority()
+        agreeing = [vote for vote in self.cast.values() if vote.label == majority]
+        return bool(agreeing) and not any(vote.written.elements for vote in agreeing)
 
     def outvoted(self) -> Iterator[tuple[Config, str | None]]:
         """The configs that lose, each with its mismatch, or None if only its layout differs."""
@@ -97,6 +104,11 @@ class Votes:
         self._labels += 1
         self._examples[self._labels] = self._keep(result), typical
         return self._labels
+
+
+def _typical_of_untouched(result: Tensor) -> float:
+    """At most 1, since uninitialized memory can hold values that would excuse any difference."""
+    return min(compare.written(result, result.new_zeros(()).expand_as(result)).typical, 1.0)
 
 
 def _follows_the_grid(vote: Vote, others: Sequence[Vote]) -> bool:

@@ -92,7 +92,7 @@ class Engine:
             perf_model=own["perf_model"],
             top_k=kernel.configs_top_k,
             reset_to_zero=tuple(kernel.reset_to_zero),
-            restores=bool(kernel.restore_value),
+            restore_value=tuple(kernel.restore_value),
             # Triton's own hooks only zero and restore buffers, which a search does for itself.
             pre_hook=None if is_tritons(kernel.pre_hook) else kernel.pre_hook,
             post_hook=None if is_tritons(kernel.post_hook) else kernel.post_hook,

@@ -33,7 +33,7 @@ class AutotuneOptions:
     perf_model: Hook | None = None
     top_k: float = 1.0
     reset_to_zero: Sequence[str] = ()
-    restores: bool = False
+    restore_value: tuple[str, ...] = ()
     pre_hook: Hook | None = None
     post_hook: Hook | None = None
     do_bench: Hook | None = None

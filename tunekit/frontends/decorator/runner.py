@@ -72,6 +72,7 @@ class ArgumentRunner(TrialRunner, Target):
         self.validator = Validator(
             launcher.buffers, options.tolerance, context.keep, options.check or False
         )
+        self.validator.overwritable = options.restore_value
         # With no compiler to ask, a dot is taken to use the matrix units.
         self.validator.matrix_units = not self._pool and "dot" in names_used(call.stack.top)
         self.discovery = Discovery(launcher.buffers, may_randomize)
@@ -226,7 +227,7 @@ class ArgumentRunner(TrialRunner, Target):
 
         def once() -> float:
             # A `do_bench` times all of this, so it gets no more than Triton would give it.
-            if do_bench and self._options.restores:
+            if do_bench and self._options.restore_value:
                 launcher.buffers.reset()
             launch = launcher.prepare(self._configs[build.config], build)
             return launcher.between_hooks(launch, lambda: launcher.run(launch))

@@ -161,7 +161,7 @@ def _notes(
         return
     advice = "Pass reference=, or name the outputs in check=, or pass check=False."
     for name, reason in runner.validator.unchecked(winner).items():
-        if reason in (validate.NO_AGREEMENT, validate.OTHER_LAYOUT):
+        if reason in (validate.NO_AGREEMENT, validate.OTHER_LAYOUT, validate.SCRATCH):
             yield f"leaves {name} unchecked, since {reason}. {advice}"
         elif reason == validate.CHANGED_INPUT:
             yield f"finds that every config changes {name}, which the reference only reads."

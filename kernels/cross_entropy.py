@@ -7,7 +7,8 @@
 
 One program takes one row. One Triton function makes all four kernels: it reduces the row if it is
 given `loss`, and writes the gradient if it is given `dlogits`. The fused head's two kernels write
-the gradient over a chunk of logits, whose rows are padded for cuBLAS.
+the gradient over a chunk of logits, whose rows are padded for cuBLAS. The one that also reduces
+the row needs it twice. It holds the first KEEP blocks in registers, so that L2 can hold the rest.
 
 `stats` holds a row's logsumexp as two terms, max(z) and log(sum(exp(z - max(z)))), since their sum
 would round away the second. `counts` is what a row adds to the divisor of a mean: its target's
@@ -32,7 +33,9 @@ from tunekit.core.problem import ITEM_BYTES, Problem, Work
 from tunekit.core.space import FLAG, Count, Space
 from tunekit.kernels import rowwise
 from tunekit.kernels._pdl import pdl_wait, supports_pdl
-from tunekit.kernels._register_cap import cap_settings, no_cap
+from tunekit.kernels._register_cap import cap_knob, cap_settings, no_cap
+from tunekit.kernels.rowwise.tiles import opaque
+from tunekit.model.occupancy import register_budget
 from tunekit.model.resources import can_pipeline
 
 if TYPE_CHECKING:
@@ -163,6 +166,32 @@ def _load(
 
 
 @triton.jit
+def _accumulate(
+    state: tl.tensor,
+    x: tl.tensor,
+    col: tl.tensor,
+    mask: tl.tensor,
+    weight: tl.tensor,
+    smoothing: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+) -> tl.tensor:
+    """Online softmax. Each thread keeps its own maxima and sums, so a step needs no barrier."""
+    maxes, sums, z_sums = state
+    VEC: tl.constexpr = x.shape[0] // maxes.shape[0]
+    z = _transform(x, scale, softcap)[0]
+    if smoothing is not None:
+        weighted = tl.where(mask, z * _weights(weight, col, mask), 0)
+        z_sums += tl.sum(weighted.reshape(maxes.shape[0], VEC), 1)
+    if scale is not None or softcap is not None:
+        z = tl.where(mask, z, -float("inf"))
+    z = z.reshape(maxes.shape[0], VEC)
+    new_maxes = tl.maximum(maxes, tl.max(z, 1))
+    shift = _finite(new_maxes)
+    return new_maxes, sums * _exp(maxes - shift) + tl.sum(_exp(z - shift[:, None]), 1), z_sums
+
+
+@triton.jit
 def _gradient(
     x: tl.tensor,
     col: tl.tensor,
@@ -208,6 +237,7 @@ def cross_entropy(
     scale: tl.tensor,
     softcap: tl.tensor,
     BLOCK_N: tl.constexpr,
+    KEEP: tl.constexpr,
     ALIGN: tl.constexpr,
     LOAD_ALIGN: tl.constexpr,
     SHIFTED: tl.constexpr,
@@ -232,7 +262,7 @@ def cross_entropy(
     steps = tl.cdiv(body, BLOCK_N)
     # A row that is read twice should stay in the caches in between, and no longer.
     TWICE: tl.constexpr = loss is not None and dlogits is not None
-    KEEP: tl.constexpr = "evict_last" if TWICE else ""
+    STAY: tl.constexpr = "evict_last" if TWICE else ""
     DROP: tl.constexpr = "evict_first" if TWICE else ""
     pdl_wait(USE_PDL)
 
@@ -259,26 +289,24 @@ def cross_entropy(
         x_edge = tl.load(logits + row * logits_stride + edge, edge < cols, 0.0)
     x_label = tl.load(logits + row * logits_stride + label, valid, 0.0)
 
+    kept = ()
     if loss is None:
         row_max, log_sum = tl.load(stats + 2 * row), tl.load(stats + 2 * row + 1)
     else:
-        # Online softmax. Each thread keeps its own maxima and sums, so the loop needs no barrier.
-        maxes = tl.full((BLOCK_N // ALIGN,), -float("inf"), tl.float32)
-        sums, z_sums = tl.zeros_like(maxes), tl.zeros_like(maxes)
-        for step in tl.range(steps, num_stages=STAGES):
-            offs = step * BLOCK_N + block
-            x = _load(logits, start, step * BLOCK_N, body, BLOCK_N, LOAD_ALIGN, SHIFTED, KEEP)
-            z = _transform(x, scale, softcap)[0]
-            if smoothing is not None:
-                weighted = tl.where(offs < body, z * _weights(weight, first + offs, offs < body), 0)
-                z_sums += tl.sum(weighted.reshape(BLOCK_N // ALIGN, ALIGN), 1)
-            if scale is not None or softcap is not None:
-                z = tl.where(offs < body, z, -float("inf"))
-            z = z.reshape(BLOCK_N // ALIGN, ALIGN)
-            new_maxes = tl.maximum(maxes, tl.max(z, 1))
-            shift = _finite(new_maxes)
-            sums = sums * _exp(maxes - shift) + tl.sum(_exp(z - shift[:, None]), 1)
-            maxes = new_maxes
+        zeros = tl.zeros((BLOCK_N // ALIGN,), tl.float32)
+        state = zeros - float("inf"), zeros, zeros
+        for step in tl.range(KEEP, steps, num_stages=STAGES):
+            x = _load(logits, start, step * BLOCK_N, body, BLOCK_N, LOAD_ALIGN, SHIFTED, STAY)
+            col, mask = first + step * BLOCK_N + block, step * BLOCK_N + block < body
+            state = _accumulate(state, x, col, mask, weight, smoothing, scale, softcap)
+        # These come last, so that the loops have the registers to themselves.
+        for i in tl.static_range(KEEP):
+            ptrs = logits + _aligned(start, LOAD_ALIGN) + block + i * BLOCK_N
+            kept += (tl.load(ptrs, eviction_policy=DROP),)  # type: ignore[assignment]
+        for i in tl.static_range(KEEP):
+            col = first + i * BLOCK_N + block
+            state = _accumulate(state, kept[i], col, True, weight, smoothing, scale, softcap)
+        maxes, sums, z_sums = state
         row_max, row_sum, z_sum = tl.max(maxes), 0.0, 0.0
         if EDGES:
             z_edge = _transform(x_edge, scale, softcap)[0]
@@ -307,9 +335,13 @@ def cross_entropy(
         if IN_PLACE:
             # Every warp must have read the target's logit before any writes over it.
             tl.debug_barrier()
-        for step in tl.range(steps, num_stages=STAGES):
+        for i in tl.static_range(KEEP):
+            x, col = opaque(kept[i], USE_PDL), first + i * BLOCK_N + block
+            grad = _gradient(x, col, True, None, terms, weight, smoothing, scale, softcap)
+            tl.store(dst + block + i * BLOCK_N, grad, eviction_policy=DROP)
+        for step in tl.range(KEEP, steps, num_stages=STAGES):
             # A second pass runs backwards, since the end of the row is the likeliest to be cached.
-            lead = (steps - 1 - step if TWICE else step) * BLOCK_N
+            lead = (steps - 1 - step + KEEP if TWICE else step) * BLOCK_N
             x = _load(logits, start, lead, body, BLOCK_N, LOAD_ALIGN, SHIFTED, DROP)
             col, mask = first + lead + block, lead + block < body
             grad = _gradient(x, col, mask, None, terms, weight, smoothing, scale, softcap)
@@ -336,6 +368,8 @@ _MIN_ELEMENTS = 2**25
 _MIN_COLS = 512
 # Rows from this length on give the largest program a few steps.
 _VOCABULARY = 30000
+# What a thread needs beside the blocks that it keeps.
+_WORKING_REGISTERS = 40
 
 
 @dataclass(frozen=True)
@@ -345,6 +379,10 @@ class _Passes:
     loss: bool = False
     gradient: bool = False
     in_place: bool = False
+
+    @property
+    def twice(self) -> bool:
+        return self.loss and self.gradient
 
     def operands(self, problem: Problem) -> list[Operand]:
         rows, cols = problem.shape
@@ -386,6 +424,8 @@ class _Passes:
         alike = (logits.strides[0] - anchor.strides[0]) % align == 0
         alike = alike and logits.align_bytes >= anchor.align_bytes
         shifted = not alike and align == 8 and logits.align_bytes == 16
+        # A config is tuned without these settings, which take about a block's registers.
+        crowded = scale != 1 or bool(softcap or smoothing)
         arguments: dict[str, Any] = dict.fromkeys(_OPTIONAL) | given
         arguments |= {
             "cols": Varying(cols),
@@ -400,6 +440,7 @@ class _Passes:
             "SHIFTED": int(shifted),
             "EDGES": bool(cols % align or anchor.strides[0] % align or shifted),
             "IN_PLACE": self.in_place,
+            "KEEP": max(_kept_blocks(problem, config) - crowded, 0),
             "STAGES": config["num_stages"],
             "USE_PDL": supports_pdl(device),
         }
@@ -420,6 +461,7 @@ class _Passes:
         steps, passes, vec = cdiv(cols, block_n), self.loss + self.gradient, 16 // item
         loads = 2 if _is_shifted(problem) else passes
         accesses = (loads + self.gradient) * block_n // vec
+        kept_bytes = _kept_blocks(problem, config) * block_n * item
         return Footprint(
             num_warps=warps,
             programs=rows,
@@ -432,25 +474,57 @@ class _Passes:
             tile_store_bytes=self.gradient * cols * item,
             tile_accesses=steps * accesses,
             tile_lookups=1,
-            tile_reread_bytes=(passes - 1) * cols * item,
+            tile_reread_bytes=(passes - 1) * cols * item - kept_bytes,
             tile_vector_ops=6 * passes * steps * block_n
             + 40 * self.loss * warps * device.arch.lanes,
             tile_reductions=2 * self.loss,
             tile_barriers=2 * self.loss * (warps > 1),
+            live_bytes=kept_bytes,
             working_bytes=4 * block_n,
-            carried_bytes=8 * self.loss * block_n // vec,
+            carried_bytes=8 * self.loss * block_n // vec + kept_bytes,
             step_accesses=accesses,
             step_buffer_bytes=block_n * item,
             **cap_settings(config),
         )
 
+    def space(self, problem: Problem, device: Device) -> Space:
+        lanes, widest = device.arch.lanes, max(next_power_of_2(problem.shape[1]), 16)
+        item = problem.item_bytes
+
+        def allowed(config: Config) -> bool:
+            block_n, warps = config.count("BLOCK_N"), config.count("num_warps")
+            # Each thread loads one to eight vectors in a step, unless the row is too short.
+            vectors = block_n * item / (16 * warps * lanes)
+            busy = 1 <= vectors <= 8 or (vectors < 1 and warps == 1)
+            busy = busy and (config["num_stages"] == 1 or block_n < widest)
+            return busy and (not self.twice or _keeps_well(problem, config, device))
+
+        narrowest = min(max(widest // 16, min(widest, 256)), 4096 // item)
+        knobs: dict[str, Any] = {
+            "BLOCK_N": powers_of_2(narrowest, min(widest, 32768)),
+            "num_warps": powers_of_2(1, 1024 // lanes),
+            "num_stages": (1, 2, 3, 4) if can_pipeline(device.arch, 16) else (1,),
+            **{name: (none,) for name, none in no_cap(device).items()},
+        }
+        if self.twice:
+            keeps = supports_pdl(device) and problem.shape[1] >= _VOCABULARY
+            knobs |= {"KEEP": tuple(range(13)), **cap_knob(device)} if keeps else {"KEEP": (0,)}
+        return Space.product(knobs, allowed)
+
+    def default(self, problem: Problem, device: Device) -> Config:
+        block_n = min(max(next_power_of_2(problem.shape[1]), 16), 4096)
+        config = Config(BLOCK_N=block_n, num_warps=4, num_stages=1, **no_cap(device))
+        return config.replace(KEEP=0) if self.twice else config
+
     def shortlist(self, problem: Problem, device: Device) -> Iterator[Config]:
         rows, cols = problem.shape
         large = rows >= 4 * device.sms and cols >= _VOCABULARY
-        for config in _space(problem, device).configs:
+        for config in self.space(problem, device).configs:
             threads = config.count("num_warps") * device.arch.lanes
             vectors = config.count("BLOCK_N") * problem.item_bytes // (16 * threads)
-            if large:
+            if config.get("KEEP"):
+                likely = large and vectors == 4 and threads in (256, 512)
+            elif large:
                 likely = (threads, vectors, config["num_stages"]) == (self._threads(problem), 2, 1)
             else:
                 short = threads == device.arch.lanes and config.count("BLOCK_N") >= cols
@@ -479,34 +553,32 @@ class _Passes:
             flat.sum()
 
 
+def _whole_blocks(problem: Problem, config: Config) -> int:
+    """The blocks that lie between the edges of every row, and so need no mask."""
+    return max(problem.shape[1] - 16, 0) // config.count("BLOCK_N")
+
+
+def _kept_blocks(problem: Problem, config: Config) -> int:
+    return min(config.count("KEEP"), _whole_blocks(problem, config)) if "KEEP" in config else 0
+
+
 def _is_shifted(problem: Problem) -> bool:
     """Whether the gradient's rows are aligned where those of the logits are not."""
     return bool(problem.options.get("padded") and problem.shape[1] % 8)
 
 
-def _space(problem: Problem, device: Device) -> Space:
-    lanes, widest = device.arch.lanes, max(next_power_of_2(problem.shape[1]), 16)
-
-    def allowed(config: Config) -> bool:
-        block_n, warps = config.count("BLOCK_N"), config.count("num_warps")
-        # Each thread loads one to eight vectors in a step, unless the row is too short for that.
-        vectors = block_n * problem.item_bytes / (16 * warps * lanes)
-        busy = 1 <= vectors <= 8 or (vectors < 1 and warps == 1)
-        return busy and (config["num_stages"] == 1 or block_n < widest)
-
-    knobs = {
-        "BLOCK_N": powers_of_2(
-            min(max(widest // 16, min(widest, 256)), 4096 // problem.item_bytes), min(widest, 32768)
-        ),
-        "num_warps": powers_of_2(1, 1024 // lanes),
-        "num_stages": (1, 2, 3, 4) if can_pipeline(device.arch, 16) else (1,),
-    }
-    return Space.product(knobs | {name: (none,) for name, none in no_cap(device).items()}, allowed)
-
-
-def _default(problem: Problem, device: Device) -> Config:
-    block_n = min(max(next_power_of_2(problem.shape[1]), 16), 4096)
-    return Config(BLOCK_N=block_n, num_warps=4, num_stages=1, **no_cap(device))
+def _keeps_well(problem: Problem, config: Config, device: Device) -> bool:
+    """Whether the kept blocks fit the registers, and take much of them or hold the whole row."""
+    caps, keep, warps = cap_settings(config), config.count("KEEP"), config.count("num_warps")
+    if not keep:
+        return not any(caps.values())
+    block_registers = config.count("BLOCK_N") * problem.item_bytes / (4 * warps * device.arch.lanes)
+    budget = register_budget(device.arch, warps, **caps)
+    binding = not any(caps.values()) or budget < register_budget(device.arch, warps)
+    most = min((budget - _WORKING_REGISTERS) // block_registers, _whole_blocks(problem, config))
+    # A step of more than four vectors needs more than the working registers.
+    fits = block_registers <= 16 and most - 1 <= keep <= most
+    return fits and binding and warps >= 4 and config["num_stages"] == 1
 
 
 def _bucket(problem: Problem) -> Problem:
@@ -522,19 +594,20 @@ def _wins_untuned(problem: Problem) -> bool:
 
 def _kernel(passes: _Passes, **fields: Any) -> KernelSpec:
     shapes = _CHUNK_SHAPES if passes.in_place else _SHAPES
+    keep = {"KEEP": Count(0, 32)} if passes.twice else {}
     return KernelSpec(
         axes=("ROWS", "COLS"),
         default_shape=(4096, 32000),
         suite=tuple(Problem(shape, "bfloat16") for shape in shapes),
-        knobs={"BLOCK_N": Count(16, 2**20, power_of_2=True)},
+        knobs={"BLOCK_N": Count(16, 2**20, power_of_2=True)} | keep,
         operands=passes.operands,
         prepare=None if passes.loss else prepare_backward,
         limits={"copy" if passes.gradient else "sum": passes.move},
         work=passes.work,
         launches=passes.launches,
-        space=_space,
+        space=passes.space,
         shortlist=passes.shortlist,
-        default=_default,
+        default=passes.default,
         footprint=passes.footprint,
         bucket=_bucket,
         **fields,

@@ -137,3 +137,13 @@ def load_partials(
     offs = tl.arange(0, SLOTS)[None, :]
     ptrs, mask = partials + 2 * row * chunks + offs, (row < rows) & (offs < chunks)
     return tl.load(ptrs, mask, PAD), tl.load(ptrs + chunks, mask, 0.0)
+
+
+@triton.jit
+def opaque(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The same values. The compiler then holds them in 16 bits, and not as widened earlier."""
+    if PTX and values.dtype.primitive_bitwidth == 16:
+        values = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2
+        )
+    return values

@@ -23,6 +23,22 @@ def test_rows_at_every_misalignment(kernel, options, shape, block_n):
         check(task, task.default().replace(BLOCK_N=block_n, num_stages=2))
 
 
+@pytest.mark.triton_internals
+@pytest.mark.parametrize("keep", [1, 2, 9])
+@pytest.mark.parametrize("cols", [100, 144, 301, 384])
+def test_blocks_kept_in_registers(cols, keep):
+    for dtype in DTYPES if cols == 301 else ["fp16"]:
+        task = make_task("linear_cross_entropy", (3, cols), dtype, local_device())
+        check(task, task.default().replace(BLOCK_N=128, KEEP=keep))
+
+
+@pytest.mark.triton_internals
+def test_kept_blocks_stay_in_16_bits(pool):
+    task = make_task("linear_cross_entropy", (2048, 128256), "bf16")
+    config = task.default().replace(BLOCK_N=16384, num_warps=16, KEEP=4)
+    assert pool.submit(task, config).result().usage.spill_bytes == 0
+
+
 @pytest.mark.parametrize("kernel", ["cross_entropy", "linear_cross_entropy"])
 def test_odd_rows_take_wide_loads(pool, kernel):
     task = make_task(kernel, (4096, 50257))

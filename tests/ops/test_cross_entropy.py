@@ -11,6 +11,7 @@ from tunekit import UnsupportedError
 from tunekit.ops import _linear_cross_entropy
 from tunekit.ops._cross_entropy import Loss, cross_entropy, cross_entropy_variant, torch_loss
 from tunekit.ops._linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_variant
+from tunekit.runtime import lookup
 from tunekit.workload import file
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -116,6 +117,28 @@ def test_scaled_and_capped_logits_give_an_fp32_loss(scale, softcap):
         head(),
         targets(),
     )
+
+
+@pytest.mark.parametrize("loss", [Loss(), Loss(label_smoothing=0.1, scale=0.25, softcap=4.0)])
+def test_a_head_that_keeps_part_of_each_row_in_registers(loss, monkeypatch):
+    classes, loss, launched = 91, loss._replace(widen=True), []
+    predicted = lookup.predicted
+
+    def keeping(task):
+        if task.kernel.name != "linear_cross_entropy":
+            return predicted(task)
+        launched.append(task)
+        return [task.default().replace(BLOCK_N=16, KEEP=3)]
+
+    monkeypatch.setattr(lookup, "predicted", keeping)
+    check(
+        lambda *args: linear_cross_entropy_variant(*args, loss),
+        lambda *args: torch_loss(functional.linear(*args[:3]), *args[3:], loss),
+        [randn(ROWS, HIDDEN), randn(classes, HIDDEN), randn(classes)],
+        targets(),
+        randn(classes).abs(),
+    )
+    assert launched
 
 
 @both

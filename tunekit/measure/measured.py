@@ -1,7 +1,7 @@
 """Measured times: the next configs compile while this one is checked and timed."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Literal, Protocol
 
@@ -16,7 +16,6 @@ from tunekit.measure.watch import Watch
 
 # A config this many times slower than the best so far is timed only roughly.
 _SLOW_FACTOR = 1.5
-_GIVEN_UP = "registers: it spills even with more warps, and was still compiling long after the rest"
 
 
 class Target(Protocol):
@@ -41,10 +40,6 @@ class Target(Protocol):
         """Those that are finished, once one is or the time is up."""
         return wait(builds, wait_s, FIRST_COMPLETED).done
 
-    def patience_s(self, compiling: Collection[Config]) -> float:
-        """How much longer these are worth waiting for, if no other config is under way."""
-        return math.inf
-
     def predict(self, build: Build) -> float | None:
         """The model's time in microseconds, if there is a model."""
         return None
@@ -65,28 +60,22 @@ class Measured:
         self.watch = Watch(target.uuid)
         self._target, self._slow_factor = target, slow_factor
         self._default = None if default is None else target.compile(default)
-        self._compiling: dict[Future[Build], Config] = {}
+        self._compiling: list[Future[Build]] = []
         self._builds: dict[Config, Build] = {}
         self._trials: dict[Config, Trial] = {}
         self._outcomes: dict[object, Outcome] = {}
         self._best_us = math.inf
 
     def submit(self, config: Config) -> None:
-        self._compiling[self._target.compile(config)] = config
+        self._compiling.append(self._target.compile(config))
 
     def collect(self, wait_s: float | None) -> Trial | None:
         self._target.prepare()
-        patience_s = self._target.patience_s(self._compiling.values())
-        gives_up = patience_s < (math.inf if wait_s is None else wait_s)
-        done = self._target.wait(list(self._compiling), patience_s if gives_up else wait_s)
+        done = self._target.wait(self._compiling, wait_s)
         future = next((future for future in self._compiling if future in done), None)
-        if future is None and gives_up:
-            future, config = self._compiling.popitem()
-            future.cancel()
-            return Trial(config, "pruned", _GIVEN_UP)
         if future is None:
             return None
-        del self._compiling[future]
+        self._compiling.remove(future)
         build = future.result()
         self._builds[build.config] = build
         predicted_us = self._target.predict(build)

@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import threading
 import time
 import weakref
 from concurrent.futures import Future
@@ -21,8 +20,11 @@ from tests.installed.library import until
 from tests.support import children
 from tunekit.compat import jit
 from tunekit.compat import triton as compat
+from tunekit.compile.pool import Build
 from tunekit.frontends.decorator import background, stragglers, tuning
+from tunekit.frontends.decorator.runner import ArgumentRunner
 from tunekit.measure import client, processes
+from tunekit.measure.measured import Target
 from tunekit.measure.shared_memory import SharedBlock
 
 pretend.install()
@@ -469,46 +471,88 @@ def test_compilers_that_are_given_tritons_hash_fill_the_callers_cache(monkeypatc
     assert hits == [True]
 
 
+class SlowCompiles:
+    """Every config spills, and those with two warps end only if waited for with no limit."""
+
+    def __init__(self, monkeypatch, registers=255):
+        pool = processes.PROCESSES.pool()
+        self._resume, self._registers, self._slow = pool.resume, registers, {}
+        monkeypatch.setattr(pool, "size", 8)
+        monkeypatch.setattr(pool, "resume", self.resume)
+        monkeypatch.setattr(pool, "interrupt", self.interrupt)
+        monkeypatch.setattr(stragglers, "_PATIENCE", 1.0)
+        wait = Target.wait
+
+        def finish_if_waited_for(target, builds, wait_s):
+            slow = {future: build for future, build in self._slow.values() if not future.done()}
+            if all(build in slow for build in builds) and (wait_s is None or wait_s > 60):
+                builds[0].set_result(slow[builds[0]])
+            return wait(target, builds, wait_s)
+
+        monkeypatch.setattr(Target, "wait", finish_if_waited_for)
+
+    def resume(self, config, key, *rest):
+        build, result = self._resume(config, key, *rest).result(), Future()
+        usage = replace(build.usage, registers=self._registers, spill_bytes=64)
+        if config["num_warps"] == 4:
+            result.set_result(replace(build, usage=usage))
+        else:
+            self._slow[key] = result, replace(build, usage=usage)
+        return result
+
+    def interrupt(self, key, after_s):
+        result, build = self._slow[key]
+        result.set_result(Build(build.config, status="compile_error", reason="killed"))
+        return True
+
+
+def with_warps(warps, stages):
+    return [triton.Config(flawed()[2].kwargs, num_warps=warps, num_stages=n) for n in stages]
+
+
 @pytest.mark.parametrize(
-    ("registers", "others", "late", "status"),
+    ("registers", "others", "late", "statuses"),
     [
         (255, (2, 3), (2,), "pruned"),
-        (255, (2, 3), (2, 3), "pruned"),
+        (255, (1, 2, 3), (2, 3), "pruned pruned"),
         # It may be a cap that makes the twin spill.
         (128, (2, 3), (2,), "ok"),
         # Its result is needed to tell who is right, or to check the winner at all.
         (255, (2, pretend.IS_WRONG), (2,), "ok"),
+        (255, (2, 3), (2, 3), "ok pruned"),
         (255, (2,), (2,), "ok"),
         # It has no twin.
         (255, (2, 3), (4,), "ok"),
     ],
 )
-def test_a_slow_compile_is_given_up_only_if_it_must_spill(
-    registers, others, late, status, monkeypatch, recwarn
+def test_a_slow_compile_is_given_up_only_if_its_twin_spills(
+    registers, others, late, statuses, monkeypatch, recwarn
 ):
-    def configs(warps, stages):
-        return [triton.Config(flawed()[2].kwargs, num_warps=warps, num_stages=n) for n in stages]
-
-    pool = processes.PROCESSES.pool()
-    resume, timers = pool.resume, []
-
-    def spilling(config, *rest):
-        build, result = resume(config, *rest).result(), Future()
-        build = replace(build, usage=replace(build.usage, registers=registers, spill_bytes=64))
-        if config["num_warps"] == 4:
-            result.set_result(build)
-        else:
-            timers.append(
-                threading.Timer(60 if status == "pruned" else 2, result.set_result, [build])
-            )
-            timers[-1].start()
-        return result
-
-    monkeypatch.setattr(pool, "size", 8)
-    monkeypatch.setattr(pool, "resume", spilling)
-    monkeypatch.setattr(stragglers, "_PATIENCE", 1.0)
-    run_add(kernel := decorated([*configs(4, others), *configs(2, late)]))
-    for timer in timers:
-        timer.cancel()
+    SlowCompiles(monkeypatch, registers)
+    run_add(kernel := decorated([*with_warps(4, others), *with_warps(2, late)]))
     found = [trial for trial in kernel.study.trials if trial.config["num_warps"] == 2]
-    assert [trial.status for trial in found] == [status] * len(late)
+    assert [trial.status for trial in found] == statuses.split()
+
+
+def test_a_compile_that_was_given_up_is_finished_if_the_rest_prove_wrong(monkeypatch):
+    SlowCompiles(monkeypatch)
+    validate, seen = ArgumentRunner.validate, set()
+
+    def races(runner, build):
+        again = build.config in seen and build.config["num_warps"] == 4
+        seen.add(build.config)
+        return "out: a race" if again else validate(runner, build)
+
+    monkeypatch.setattr(ArgumentRunner, "validate", races)
+    with pytest.warns(UserWarning, match="a race"):
+        run_add(kernel := decorated([*with_warps(4, (2, 3)), *with_warps(2, (2,))]))
+    assert kernel.best_config.num_warps == 2
+
+
+def test_an_excluded_kernel_or_one_with_lazy_configs_starts_no_worker(installed, monkeypatch):
+    queued = []
+    monkeypatch.setattr(torch.cuda, "_lazy_call", queued.append)
+    triton.autotune(iter(flawed()), ["n"])(add)
+    monkeypatch.setenv("TUNEKIT_EXCLUDE", "add")
+    installed(flawed())
+    assert queued == []

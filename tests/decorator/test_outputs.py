@@ -250,14 +250,23 @@ def through_scratch(x, out, n, BLOCK: tl.constexpr):
         tl.store(x + offs, 3 * values, offs < n)
 
 
+def scratch_statuses(order, scale=1, **options):
+    x, out = scale * torch.randn(300, device=DEVICE), torch.zeros(300, device=DEVICE)
+    kernel = tuned(through_scratch, sizes(*order), **options)
+    kernel[blocks(300)](x, out, 300)
+    return {t.config["BLOCK"]: t.status for t in kernel.study.trials if t.status != "ok"}
+
+
 @pytest.mark.parametrize("order", [(16, 64, 32, 128, 256), (256, 128, 64, 32, 16)])
 @pytest.mark.parametrize("scale", [1, 1e-9])
-@pytest.mark.parametrize("declared", [False, True])
-def test_an_input_that_a_few_configs_overwrite(declared, scale, order):
-    x, out = scale * torch.randn(300, device=DEVICE), torch.zeros(300, device=DEVICE)
-    kernel = tuned(through_scratch, sizes(*order), restore_value=["x"] * declared)
-    with pytest.warns(UserWarning, match="leaves x unchecked" if declared else "rejects"):
-        kernel[blocks(300)](x, out, 300)
-    rejected = {t.config["BLOCK"] for t in kernel.study.trials if t.status == "wrong"}
-    assert rejected == (set() if declared else {16, 32})
-    assert any(note.startswith("x: only some") for note in kernel.study.unchecked) == declared
+@pytest.mark.parametrize("options", [{}, {"restore_value": ["x"], "check": ["x", "out"]}])
+def test_an_input_that_a_few_configs_overwrite(options, scale, order):
+    with pytest.warns(UserWarning, match="rejects"):
+        assert scratch_statuses(order, scale, **options) == {16: "wrong", 32: "wrong"}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("order", "minority"), [((16, 64, 128), 16), ((16, 32, 64), 64)])
+def test_scratch_memory_that_only_some_configs_use(order, minority):
+    assert scratch_statuses(order, restore_value=["x"]) == {minority: "pruned"}
+    assert scratch_statuses(order, restore_value=["x"], check=["out"]) == {}

@@ -24,6 +24,14 @@ class Pet:
         time.sleep(600)
 
 
+class EndlessCompiler:
+    def resume(self, lowered, arch):
+        time.sleep(600)
+
+    def listing(self, *_):
+        return "alive"
+
+
 class NamedCompiler:
     def listing(self, source, arch, stage):
         return str(os.getpid())

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.installed.library import until
 from tests.support import children, environment, make_task, running
 from tunekit.compile import pool as pool_module
 from tunekit.compile.child import Child, ChildDied, ChildError, ChildHung
@@ -66,6 +67,18 @@ def test_a_compiler_that_crashes_or_hangs_costs_one_config(monkeypatch):
             assert build(num_warps=8).status == "timeout"
         assert "power of 2" in build(BLOCK_N=96).reason
         assert build().status == "ok"
+
+
+def test_an_interrupted_compile_frees_its_process():
+    task = make_task("softmax", "8x64")
+    with closing(pool_module.CompilePool(1, f"{FAKES}:EndlessCompiler")) as pool:
+        first, queued = (pool.resume(task.default(), k, str, task.device.arch) for k in "ab")
+        assert not pool.interrupt("a", after_s=600)
+        assert not pool.interrupt("b", after_s=0)
+        for key, build in (("a", first), ("b", queued)):
+            until(lambda key=key: pool.interrupt(key, after_s=0), lambda: None)
+            assert build.result().status == "compile_error"
+        assert pool.listing(task, task.default(), "ptx") == "alive"
 
 
 def test_a_compiler_is_replaced_before_it_grows_large(monkeypatch):

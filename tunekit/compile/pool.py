@@ -4,6 +4,7 @@ import functools
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -73,6 +74,8 @@ class CompilePool:
             self._idle.put(slot)
         self._compile = functools.lru_cache(_KEPT_BINARIES)(functools.partial(self._call, "build"))
         self._resumed: dict[str, tuple[Binary, Usage]] = {}
+        # For each key that is being resumed: its process, and when that took it.
+        self._running: dict[str, tuple[Child, float]] = {}
         self._lock = threading.Lock()
         self._closed = False
 
@@ -101,11 +104,21 @@ class CompilePool:
 
         def compiled() -> Iterable[tuple[Call, Usage, bool]]:
             if key not in self._resumed:
-                self._resumed[key] = self._call("resume", lowered, arch)
+                self._resumed[key] = self._call("resume", lowered, arch, key=key)
             binary, usage = self._resumed[key]
             yield Call(binary, (1, 1, 1), ()), usage, True
 
         return self._threads.submit(_build, config, compiled(), arch)
+
+    def interrupt(self, key: str, after_s: float) -> bool:
+        """Stop a resumed compile if it has run that long. Its build is then a `compile_error`."""
+        with self._lock:
+            if key not in self._running:
+                return False
+            child, started = self._running[key]
+            if overdue := time.monotonic() - started >= after_s:
+                child.kill()
+            return overdue
 
     def listing(self, task: Task, config: Config, stage: str) -> str:
         """The code of each of a config's launches, at one stage of the compiler."""
@@ -121,7 +134,7 @@ class CompilePool:
         for child in self._children:
             child.close()
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any, key: str = "") -> Any:
         slot = self._idle.get()
         try:
             with self._lock:
@@ -131,8 +144,11 @@ class CompilePool:
                     self._children[slot].close()
                     self._children[slot], self._calls[slot] = self._new_child(), 0
                 self._calls[slot] += 1
+                self._running[key] = self._children[slot], time.monotonic()
             return self._children[slot].call(method, *arguments, limit_s=COMPILE_LIMIT_S)
         finally:
+            with self._lock:
+                self._running.pop(key, None)
             self._idle.put(slot)
 
 

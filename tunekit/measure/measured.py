@@ -121,6 +121,9 @@ class Measured:
     def _evaluate(self, build: Build) -> Outcome:
         # Knobs that change nothing give the same code, which is timed once.
         key = build.identity or build.config
+        if build.status != "ok":
+            # It may be compiled again, and then work.
+            return self._target.evaluate(build, math.inf)
         if key not in self._outcomes:
             outcome = self._target.evaluate(build, self._slow_factor * self._best_us)
             if outcome.timing:

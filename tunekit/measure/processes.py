@@ -17,6 +17,7 @@ from tunekit.measure.context import DeviceContext
 
 # They hold memory, on the GPU too, so they end once the first calls seem to be over.
 IDLE_S = 60.0
+_HASHING_S = 5.0
 
 
 class SharedProcesses:
@@ -94,12 +95,18 @@ class SharedProcesses:
             if process:
                 process.close()
 
+    def finish_hashing(self) -> None:
+        """That thread imports modules, and a forked process would inherit their locks held."""
+        if self._hashing:
+            self._hashing.join(_HASHING_S)
+
     def _hash_triton(self) -> None:
         """The first winner's launch would otherwise wait for it."""
         with self._starting:
             if self._hashing is None:
-                self._hashing = threading.Thread(target=compat.warm_compiler, daemon=True)
-                self._hashing.start()
+                thread = threading.Thread(target=compat.warm_compiler, daemon=True)
+                thread.start()
+                self._hashing = thread
 
     def _restart_timer(self) -> None:
         with self._starting:
@@ -113,5 +120,9 @@ class SharedProcesses:
 
 PROCESSES = SharedProcesses()
 atexit.register(PROCESSES.stop)
+# Before `atexit`, Python waits for the pool's threads, and so for compiles that nobody needs.
+threading._register_atexit(PROCESSES.stop)  # type: ignore[attr-defined]
 # A forked process must not talk to its parent's children.
-os.register_at_fork(after_in_child=lambda: SharedProcesses.__init__(PROCESSES))
+os.register_at_fork(
+    before=PROCESSES.finish_hashing, after_in_child=lambda: SharedProcesses.__init__(PROCESSES)
+)

@@ -69,7 +69,8 @@ class TrialRunner(ABC):
             if outcomes[name].status == "ok":
                 notes = self.validator.unchecked(build.config).items()
                 outcomes[name] = replace(outcomes[name], unchecked=tuple(map(": ".join, notes)))
-        rejected = self.validator.rejections()
+        doubted, rejected = self.validator.rejections(), self.validator.rejections(doubts=False)
+        outcomes |= {config: Outcome("pruned", reason) for config, reason in doubted.items()}
         if remark := self.validator.consensus():
             rejected |= {config: f"{reason}. {remark}" for config, reason in self._wrong.items()}
         return outcomes | {config: Outcome("wrong", reason) for config, reason in rejected.items()}

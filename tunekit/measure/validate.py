@@ -19,10 +19,13 @@ from tunekit.measure.votes import Votes
 # Why an output went unchecked.
 NO_AGREEMENT = "the configs reach no clear agreement"
 OTHER_LAYOUT = "its layout depends on the config"
-SCRATCH = "only some configs write to it, as restore_value allows"
 STRAYS = "every config writes outside it"
 CHANGED_INPUT = "every config changes it, and the reference only reads it"
 CONSTANT_INPUT = "this input's values were all equal"
+_SCRATCH = (
+    "only some configs write to it, and this one differs from most. If it is scratch memory, "
+    "leave it out of check="
+)
 _NOTHING = Written(0, 0.0)
 
 
@@ -60,7 +63,7 @@ class Validator:
         self.matrix_units = False
         # The arguments that the reference reads, and gives no result for.
         self.read_only: set[Slot] = set()
-        # The names of the arguments that the kernel's author says it may overwrite.
+        # The names in `restore_value`, which a config may use as scratch memory.
         self.overwritable: Collection[str] = ()
         self._tolerance, self._keep, self._check, self._declared = tolerance, keep, check, declared
         self._expected: dict[Slot, _Expected] = {}
@@ -139,8 +142,11 @@ class Validator:
             self._rejected[config] = message
         return message
 
-    def rejections(self) -> dict[Config, str]:
-        """The faults that show only beside other configs' results."""
+    def rejections(self, doubts: bool = True) -> dict[Config, str]:
+        """The faults that show only beside other configs' results.
+
+        With `doubts`, so are those that may be only another use of scratch memory.
+        """
         reasons = dict(self._rejected)
         for slot in self._voted():
             writers = [c for c in self._observed if self._written(c, slot).elements]
@@ -148,10 +154,12 @@ class Validator:
                 message = f"{slot.name}: it is an input of the reference, and the config changes it"
                 reasons = dict.fromkeys(writers, message) | reasons
                 continue
-            if self._is_scratch(slot):
-                continue
-            for config, mismatch in self._deciding_votes(slot).outvoted():
-                if mismatch:
+            votes = self._deciding_votes(slot)
+            for config, mismatch in votes.outvoted():
+                if self._may_be_scratch(slot) and votes.only_one_side_wrote(config):
+                    if doubts:
+                        reasons.setdefault(config, f"{slot.name}: {_SCRATCH}")
+                elif mismatch:
                     reasons.setdefault(config, mismatch)
         if not self._expected and any(map(self.informative, self._observed)):
             idle = (c for c in self._observed if self._is_idle(c))
@@ -199,8 +207,6 @@ class Validator:
             elif slot in self.read_only:
                 if self._written(config, slot).elements:
                     reasons[slot.name] = CHANGED_INPUT
-            elif votes and self._is_scratch(slot):
-                reasons[slot.name] = SCRATCH
             elif votes and votes.majority() is None:
                 reasons[slot.name] = NO_AGREEMENT
             elif votes and any(mismatch is None for _, mismatch in votes.outvoted()):
@@ -253,10 +259,10 @@ class Validator:
         complete = strict and len(strict.cast) == len(loose.cast)
         return strict if strict and complete and strict.majority() is not None else loose
 
-    def _is_scratch(self, slot: Slot) -> bool:
-        """Those who leave such an argument alone may be the wrong ones, so they outvote nobody."""
+    def _may_be_scratch(self, slot: Slot) -> bool:
+        """An argument that `check` names, or the only output, is a result."""
         named = not set(slot.names).isdisjoint(self.overwritable)
-        return named and self._deciding_votes(slot).untouched_by_majority()
+        return named and self._check is True and len(self.watched) > 1
 
     def _typical(self, config: Config, slot: Slot) -> float:
         return (self._expected.get(slot) or self._written(config, slot)).typical

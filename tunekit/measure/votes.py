@@ -54,10 +54,12 @@ class Votes:
         half = 2 * most == len(self.cast) and most >= 2 * second and len(blocks) > 1
         return label if 2 * most > len(self.cast) or half else None
 
-    def untouched_by_majority(self) -> bool:
+    def only_one_side_wrote(self, config: Config) -> bool:
+        """Whether it writes where the majority writes nothing at all, or the reverse."""
         majority = self.majority()
         agreeing = [vote for vote in self.cast.values() if vote.label == majority]
-        return bool(agreeing) and not any(vote.written.elements for vote in agreeing)
+        theirs = any(vote.written.elements for vote in agreeing)
+        return bool(agreeing) and theirs != bool(self.cast[config].written.elements)
 
     def outvoted(self) -> Iterator[tuple[Config, str | None]]:
         """The configs that lose, each with its mismatch, or None if only its layout differs."""

@@ -1,10 +1,14 @@
 """The environment variables that steer the ops and the decorator. Each is read when needed."""
 
 import os
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
+from types import FunctionType
 
 from tunekit.core.errors import InputError, choose
 from tunekit.store import lock
+from tunekit.store.sourcehash import module_name
 
 # `os.environ.get` takes most of a microsecond to find that a name is not set.
 _environment = os.environ._data  # type: ignore[attr-defined]
@@ -46,6 +50,11 @@ def current_lock() -> lock.Lock | None:
 def excluded() -> list[str]:
     """Patterns for the names of the kernels that `install` leaves to Triton."""
     return os.environ.get("TUNEKIT_EXCLUDE", "").replace(",", " ").split()
+
+
+def is_excluded(function: FunctionType, patterns: Iterable[str]) -> bool:
+    names = function.__name__, f"{module_name(function)}.{function.__name__}"
+    return any(fnmatchcase(name, each) for each in (*patterns, *excluded()) for name in names)
 
 
 def _is_on(name: str) -> bool:

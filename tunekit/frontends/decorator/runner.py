@@ -4,7 +4,8 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 import triton
@@ -15,6 +16,7 @@ from tunekit.compile.pool import Build
 from tunekit.core.config import Config
 from tunekit.core.errors import TunekitError
 from tunekit.core.trial import Timing
+from tunekit.frontends.decorator import stragglers
 from tunekit.frontends.decorator.configs import compile_cost
 from tunekit.frontends.decorator.errors import out_of_resources
 from tunekit.frontends.decorator.launching import Launcher, as_failure
@@ -40,6 +42,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 _CLEAR_LEAD = 1.15
 # When this many configs have crashed and none has run, the fault is not theirs.
 _MOST_CRASHES = 6
+_POLL_S = 0.05
 
 
 class ArgumentRunner(TrialRunner, Target):
@@ -62,6 +65,9 @@ class ArgumentRunner(TrialRunner, Target):
         # A `do_bench` of the user's may care for something else than time.
         gpu = context.device
         self._stragglers = Stragglers(gpu.arch) if gpu and not options.do_bench else None
+        # The configs whose compiles were stopped, and each compile's config and key in the pool.
+        self.given_up: set[Config] = set()
+        self._compiles: dict[Future[Build], tuple[Config, str]] = {}
         self._prepared = False
         self._builds: dict[Config, Future[Build]] = {}
         self.launcher = launcher = Launcher(call, options, context)
@@ -96,6 +102,7 @@ class ArgumentRunner(TrialRunner, Target):
     def wait(self, builds: Sequence[Future[Build]], wait_s: float | None) -> set[Future[Build]]:
         if self._prepared and any(build.done() for build in builds):
             return super().wait(builds, 0)
+        patience_s = self._patience_s(builds)
         with self._turns.released():
             if not self._prepared:
                 # Both would otherwise come after the first compile, and not beside it.
@@ -103,13 +110,20 @@ class ArgumentRunner(TrialRunner, Target):
                 self.launcher.load()
                 if self._launcher_build:
                     self._launcher_build.join()
+            if patience_s < (math.inf if wait_s is None else wait_s):
+                return self._wait_or_give_up(builds, patience_s, wait_s)
             return super().wait(builds, wait_s)
 
-    def patience_s(self, compiling: Collection[Config]) -> float:
-        patience_s = self._stragglers.patience_s(compiling) if self._stragglers else math.inf
-        return patience_s if patience_s == math.inf or self.validator.unanimous() else math.inf
+    def be_patient(self) -> None:
+        """From now on, wait for every compile. Those that were given up may be asked for again."""
+        self._stragglers = None
+        for config in self.given_up:
+            self._builds.pop(config, None)
+        self.given_up.clear()
 
     def evaluate(self, build: Build, slow_us: float) -> Outcome:
+        if build.status == "compile_error" and build.config in self.given_up:
+            return Outcome("pruned", stragglers.REASON)
         if build.status != "ok":
             reason = build.reason or ""
             error = out_of_resources(reason) if build.status == "pruned" else TunekitError(reason)
@@ -184,6 +198,26 @@ class ArgumentRunner(TrialRunner, Target):
         self._turns.pause()
         return LaunchTimer(lambda: launcher.time_us(reference.launch()), samples).rough(math.inf)
 
+    def _patience_s(self, builds: Sequence[Future[Build]]) -> float:
+        if not self._stragglers or not all(build in self._compiles for build in builds):
+            return math.inf
+        patience_s = self._stragglers.patience_s([self._compiles[build][0] for build in builds])
+        # Where configs disagree, every further result helps to tell who is right.
+        return patience_s if patience_s == math.inf or self.validator.unanimous() else math.inf
+
+    def _wait_or_give_up(
+        self, builds: Sequence[Future[Build]], patience_s: float, wait_s: float | None
+    ) -> set[Future[Build]]:
+        assert self._pool is not None
+        deadline = time.monotonic() + (math.inf if wait_s is None else wait_s)
+        done = Target.wait(self, builds, patience_s)
+        while not done and time.monotonic() < deadline:
+            for config, key in map(self._compiles.__getitem__, builds):
+                if self._pool.interrupt(key, stragglers.LEAST_COMPILE_S):
+                    self.given_up.add(config)
+            done = Target.wait(self, builds, _POLL_S)
+        return done
+
     def _submit(self, config: Config) -> Future[Build]:
         ready, chosen = Future[Build](), self._configs[config]
         if not (self._pool and self._context.device):
@@ -201,7 +235,9 @@ class ArgumentRunner(TrialRunner, Target):
                 self._launcher_build = threading.Thread(target=seen.build_launcher, daemon=True)
                 self._launcher_build.start()
             lower = functools.partial(self._lower, seen)
-            return self._pool.resume(config, seen.key, lower, self._context.device.arch)
+            build = self._pool.resume(config, seen.key, lower, self._context.device.arch)
+            self._compiles[build] = config, seen.key
+            return build
         except Exception as error:
             self.exceptions[config] = error
             ready.set_result(Build(config, status="compile_error", reason=summarize(error)))

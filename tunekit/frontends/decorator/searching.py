@@ -82,6 +82,14 @@ def search(
                 loop = Search(space, pruned, {}, settings)
                 loop.resume(tried)
                 loop.run(evaluator, show)
+            failed = not loop.best or any(t.status == "wrong" for t in loop.evaluated.values())
+            if runner.given_up and failed:
+                # The others did not hold up, as when a race shows only at the second look.
+                tried = [t for t in loop.evaluated.values() if t.config not in runner.given_up]
+                runner.be_patient()
+                loop = Search(space, pruned, predicted_us, settings)
+                loop.resume(tried)
+                loop.run(evaluator, show)
             timing = runner.reference_timing() if loop.best and len(configs) > 1 else None
     best, gpu = loop.best, context.device
     device = DeviceInfo(context.name, *((gpu.product, gpu.arch.name, gpu.sms) if gpu else ()))
@@ -161,7 +169,7 @@ def _notes(
         return
     advice = "Pass reference=, or name the outputs in check=, or pass check=False."
     for name, reason in runner.validator.unchecked(winner).items():
-        if reason in (validate.NO_AGREEMENT, validate.OTHER_LAYOUT, validate.SCRATCH):
+        if reason in (validate.NO_AGREEMENT, validate.OTHER_LAYOUT):
             yield f"leaves {name} unchecked, since {reason}. {advice}"
         elif reason == validate.CHANGED_INPUT:
             yield f"finds that every config changes {name}, which the reference only reads."

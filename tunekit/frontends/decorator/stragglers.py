@@ -1,4 +1,4 @@
-"""When a search stops waiting for the compiler: ptxas can take many seconds over heavy spills."""
+"""When a search stops waiting for the compiler: ptxas can take a minute over heavy spills."""
 
 import math
 import time
@@ -8,15 +8,19 @@ from tunekit.compile.pool import Build
 from tunekit.core.config import Config
 from tunekit.core.device import Architecture
 
-# They get this many times as long as the rest of the search took.
+REASON = "registers: it spills even with more warps, and was still compiling long after the rest"
+# A search waits this many times as long as its other configs took.
 _PATIENCE = 2.0
+# No compile is stopped before it has run this long. Most take about a second.
+LEAST_COMPILE_S = 3.0
 
 
 class Stragglers:
-    """With fewer warps each thread holds more, so a config spills more than its twin with more.
+    """Finds the configs that are likely to spill heavily, and says how long to wait for them.
 
-    That alone does not rule it out, since small tiles are repeated in every warp. Its compile time
-    tells the two cases apart.
+    With fewer warps each thread holds more, so a config tends to spill more than its twin with
+    more warps. It may not, since small tiles are repeated in every warp. A long compile shows that
+    it does.
     """
 
     def __init__(self, arch: Architecture) -> None:
@@ -36,13 +40,13 @@ class Stragglers:
             self._spilling_warps[twins] = max(self._spilling_warps.get(twins, 0), usage.num_warps)
 
     def patience_s(self, compiling: Collection[Config]) -> float:
-        """How much longer to wait. Enough of them to outvote the rest are always waited for."""
-        if len(compiling) > self._timed or not all(map(self._must_spill, compiling)):
+        """How much longer to wait. If they are enough to tie a vote, there is no limit."""
+        if len(compiling) >= self._timed or not all(map(self._twin_spills, compiling)):
             return math.inf
         deadline = self._started + _PATIENCE * (self._last_result - self._started)
         return max(deadline - time.monotonic(), 0)
 
-    def _must_spill(self, config: Config) -> bool:
+    def _twin_spills(self, config: Config) -> bool:
         twin_warps = self._spilling_warps.get(_without_warps(config), 0)
         return bool(config.get("num_warps")) and config.count("num_warps") < twin_warps
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 import triton
@@ -22,7 +21,6 @@ from tunekit.frontends.installed.patching import Run, warn
 from tunekit.measure import context as contexts
 from tunekit.runtime import switches
 from tunekit.store.codehash import names_used
-from tunekit.store.sourcehash import module_name
 
 _DEFAULTS = AutotuneOptions(
     buckets={},
@@ -89,9 +87,7 @@ class _Fallback(Exception):
 class InstalledEngine(Engine):
     def __init__(self, kernel: Any, exclude: Sequence[str] = ()) -> None:
         super().__init__(kernel, _DEFAULTS)
-        names = self.name, f"{module_name(kernel.base_fn)}.{self.name}"
-        patterns = (*exclude, *switches.excluded())
-        self._left_to_triton = any(fnmatchcase(n, pattern) for n in names for pattern in patterns)
+        self._left_to_triton = switches.is_excluded(kernel.base_fn, exclude)
         # Its `do_bench`, and whether that is Triton's own, wrapped or not.
         self._timer: tuple[object, bool] = None, False
 

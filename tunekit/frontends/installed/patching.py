@@ -37,8 +37,10 @@ class Patch:
         @functools.wraps(tritons_init)
         def init(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
             tritons_init(kernel, *args, **kwargs)
-            if self._active and not self._expects_search and len(kernel.configs) > 1:
-                self._expect_search()
+            if self._active and not self._expects_search:
+                # The first search meets any failure again, and reports it.
+                with contextlib.suppress(Exception):
+                    self._expect_search(kernel)
 
         @functools.wraps(tritons_run)
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,24 +66,28 @@ class Patch:
             if getattr(autotuner, name) is replacement:
                 setattr(autotuner, name, original)
 
-    def _expect_search(self) -> None:
+    def _expect_search(self, kernel: Any) -> None:
         """The worker takes seconds to load torch, and can do so while the model loads."""
         # torch may be what is importing the kernel, or may come later. Another kernel tries again.
-        if not hasattr(sys.modules.get("torch"), "compile"):
+        if len(kernel.configs) < 2 or not hasattr(sys.modules.get("torch"), "compile"):
+            return
+        from tunekit.runtime import switches
+
+        if switches.is_excluded(kernel.base_fn, self.exclude):
             return
         self._expects_search = True
-        # The first search meets any failure again, and reports it.
-        with contextlib.suppress(Exception):
-            from tunekit.compat.torch import when_cuda_starts
-            from tunekit.measure.processes import PROCESSES
-            from tunekit.runtime import switches
+        from tunekit.compat.torch import when_cuda_starts
+        from tunekit.compat.triton import interpreting
+        from tunekit.measure.context import GpuContext
+        from tunekit.measure.processes import PROCESSES
 
-            def start() -> None:
-                with contextlib.suppress(Exception):
-                    if self._active and switches.policy() == "tune" and not switches.frozen():
-                        PROCESSES.start_worker()
+        def start() -> None:
+            with contextlib.suppress(Exception):
+                tunes = self._active and switches.policy() == "tune" and not switches.frozen()
+                if tunes and GpuContext.supports_ipc and not interpreting():
+                    PROCESSES.start_worker()
 
-            when_cuda_starts(start)
+        when_cuda_starts(start)
 
     def _load(self) -> Callable[..., Any] | None:
         """At the first launch, since torch may be what is importing Triton now."""

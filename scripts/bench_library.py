@@ -33,7 +33,7 @@ from unittest import mock
 
 import filelock
 
-OPS = ("delta_rule", "gla", "simple_gla", "gated_delta_rule", "liger_mlp")
+OPS = ("delta_rule", "gla", "retention", "gated_delta_rule", "liger_mlp")
 CONTENDERS = {
     "triton": "Triton's autotuner",
     "one": "one config a kernel",
@@ -58,7 +58,7 @@ def linear_attention(op, tiny, randn):
 
     batch, tokens, heads, size = (1, 20, 1, 16) if tiny else (4, 2048, 8, 128)
     inputs = {name: randn(batch, tokens, heads, size) for name in "qkv"}
-    if op != "delta_rule":
+    if op in ("gla", "gated_delta_rule"):
         inputs["g"] = logsigmoid(randn(batch, tokens, heads, *[size] * (op == "gla"))) / 4
     if "delta" in op:
         inputs["beta"] = randn(batch, tokens, heads).sigmoid()
@@ -66,6 +66,9 @@ def linear_attention(op, tiny, randn):
 
     def recurrence(q, k, v, g=None, beta=None):
         state, outputs = q.new_zeros(batch, heads, size, size), []
+        if op == "retention":
+            # Each head has a fixed decay.
+            g = (1 - 2 ** (-5 - torch.arange(heads).to(q))).log().expand(batch, tokens, heads)
         steps = [(x.unbind(1) if x is not None else [None] * tokens) for x in (q, k, v, g, beta)]
         for query, key, value, gate, rate in zip(*steps, strict=True):
             if gate is not None:

@@ -522,8 +522,12 @@ class _Passes:
         for config in self.space(problem, device).configs:
             threads = config.count("num_warps") * device.arch.lanes
             vectors = config.count("BLOCK_N") * problem.item_bytes // (16 * threads)
-            if config.get("KEEP"):
-                likely = large and vectors == 4 and threads in (256, 512)
+            if large and self.twice and supports_pdl(device):
+                # Two or four programs share an SM, so that one loads while another computes.
+                shape = (2 * threads, vectors, config["KEEP"], config["maxnreg"])
+                likely = shape == (self._threads(problem), 4, 1, 64)
+            elif config.get("KEEP"):
+                likely = False
             elif large:
                 likely = (threads, vectors, config["num_stages"]) == (self._threads(problem), 2, 1)
             else:

@@ -121,7 +121,7 @@ def test_scaled_and_capped_logits_give_an_fp32_loss(scale, softcap):
 
 @pytest.mark.parametrize("loss", [Loss(), Loss(label_smoothing=0.1, scale=0.25, softcap=4.0)])
 def test_a_head_that_keeps_part_of_each_row_in_registers(loss, monkeypatch):
-    classes, loss, launched = 91, loss._replace(widen=True), []
+    classes, launched = 91, []
     predicted = lookup.predicted
 
     def keeping(task):

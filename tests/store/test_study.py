@@ -135,9 +135,10 @@ def test_a_link_stays_a_link_and_a_pipe_is_refused(tmp_path):
         study.save(tmp_path / "pipe")
 
 
-def test_the_shipped_winners_are_those_of_the_committed_studies():
+@pytest.mark.parametrize("device", ["h100-sxm", "h200"])
+def test_the_shipped_winners_are_those_of_the_committed_studies(device):
     from tunekit.store import winners
 
-    paths = sorted((ROOT / "studies" / "h100-sxm").glob("*.json"))
+    paths = sorted((ROOT / "studies" / device).glob("*.json"))
     assert paths
-    assert winners.shipped("h100-sxm") == tuple(winners.Winner.of(tunekit.load(p)) for p in paths)
+    assert winners.shipped(device) == tuple(winners.Winner.of(tunekit.load(p)) for p in paths)

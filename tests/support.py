@@ -63,12 +63,13 @@ def launch(task, config, tensors):
     """Run a config as the tuner would on a GPU, or else through the interpreter."""
     from tunekit.compat import triton as compat
     from tunekit.core.binary import specialize
+    from tunekit.measure.buffers import poison
     from tunekit.measure.inputs import allocate, bind
 
     for step in task.launches(config):
         function = step.function
         for operand in scratch(step.arguments.values()):
-            tensors.setdefault(operand.name, allocate(operand, DEVICE).fill_(torch.nan))
+            tensors.setdefault(operand.name, poison(allocate(operand, DEVICE)))
         if DEVICE == "cuda":
             compiled = compat.compile_source(specialize(step), task.device.arch)
             function = compat.load_binary(compat.to_binary(compiled))

@@ -24,7 +24,7 @@ from tunekit.core.kernel import access_bytes
 from tunekit.core.launch import MAX_SCRATCH_BYTES, Launch, Operand, Varying
 from tunekit.core.problem import Problem
 from tunekit.core.space import Count, Space
-from tunekit.kernels._pdl import pdl_wait
+from tunekit.kernels._pdl import pdl_wait, supports_pdl
 from tunekit.kernels._register_cap import cap_is_useful, cap_knob, cap_settings
 from tunekit.kernels.rowwise import geometry
 from tunekit.kernels.rowwise.geometry import MAX_CHUNKS, tile_width
@@ -108,12 +108,27 @@ class Persistent:
         plan = [launch(PHASE="partial", sums=None).minor()] if chunks > 1 else []
         plan.append(launch(PHASE="combine" if chunks > 1 else "single"))
         if sums:
-            block_m, block_n = _reduce_tile(cols)
-            tile = Config(BLOCK_M=block_m, BLOCK_N=block_n, num_warps=_REDUCE_WARPS)
-            arguments |= {**grads, "groups": Varying(groups), "NUM_GRADS": self.num_grads}
-            programs = self.num_grads * cdiv(cols, block_n)
-            plan.append(Launch.of(reduce_column_sums, programs, tile, **arguments).minor())
+            plan.append(reduce_launch(sums, grads["dweight"], grads["dbias"], device))
         return plan
+
+
+def reduce_launch(
+    sums: Operand, dweight: Operand | None, dbias: Operand | None, device: Device
+) -> Launch:
+    groups, num_grads, cols = sums.shape
+    block_m, block_n = _reduce_tile(cols)
+    return Launch.of(
+        reduce_column_sums,
+        num_grads * cdiv(cols, block_n),
+        Config(BLOCK_M=block_m, BLOCK_N=block_n, num_warps=_REDUCE_WARPS),
+        sums=sums,
+        dweight=dweight,
+        dbias=dbias,
+        groups=Varying(groups),
+        cols=cols,
+        NUM_GRADS=num_grads,
+        USE_PDL=supports_pdl(device),
+    ).minor()
 
 
 def _grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:

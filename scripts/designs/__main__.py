@@ -8,7 +8,7 @@
 import argparse
 import itertools
 
-from scripts.designs import flat_rows, pieces, realigned, split_wave, wide_rows
+from scripts.designs import flat_rows, pieces, realigned, specialized, split_wave, wide_rows
 from tunekit import registry
 from tunekit.core.settings import Settings
 from tunekit.measure.machine import Machine
@@ -16,7 +16,9 @@ from tunekit.measure.target import TaskTarget
 from tunekit.search.tuner import Tuner
 
 DESIGNS = [
-    d for module in (flat_rows, realigned, wide_rows, pieces, split_wave) for d in module.DESIGNS
+    d
+    for module in (flat_rows, realigned, wide_rows, pieces, split_wave, specialized)
+    for d in module.DESIGNS
 ]
 
 

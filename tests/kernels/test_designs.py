@@ -5,10 +5,12 @@ import torch
 from msgspec.structs import replace
 
 from scripts.designs import flat_rows, pieces, realigned, split_wave, wide_rows
+from scripts.designs.__main__ import DESIGNS
 from tests.kernels.test_results import check
 from tests.support import DEVICE, launch, local_device, sample
 from tunekit.core.config import Config
 from tunekit.core.problem import Problem
+from tunekit.model import catalog
 
 pytestmark = pytest.mark.skipif(
     DEVICE == "cuda" and local_device().arch.sm < 90, reason="the designs are for Hopper"
@@ -22,6 +24,14 @@ def each(designs):
 def task_of(design, *shape, sms=2, **options):
     device = replace(local_device(), sms=sms)
     return design.task(Problem(shape, "float16", Config(options)), device)
+
+
+@each(DESIGNS)
+def test_a_design_compiles_for_hopper_with_wide_loads(design, pool):
+    task = design.task(design.problems[0], catalog.find("h100-sxm"))
+    build = pool.submit(task, next(design.configs(task.problem, task.device))).result()
+    assert build.status == "ok", build.reason
+    assert build.usage.load_width_bytes == 16
 
 
 @each(flat_rows.DESIGNS)

@@ -94,12 +94,12 @@ class Persistent:
         self, problem: Problem, config: Config, device: Device, **given: Any
     ) -> list[Launch]:
         """A gradient that is missing from `given` is not written."""
-        rows, cols = problem.shape
+        rows, cols = problem.shape[0], given.get("cols", problem.shape[1])
         groups, chunks = _grid(problem, config, device)
         grads = {name: given.get(name) for name in ("dweight", "dbias")}
-        sums = _sums(groups, self.num_grads, cols) if any(grads.values()) else None
+        sums = column_sums(groups, self.num_grads, cols) if any(grads.values()) else None
         arguments = geometry.common_arguments(given, rows, config, device) | {
-            "cols": given.get("cols", cols),
+            "cols": cols,
             "partials": geometry.partials(rows, chunks) if chunks > 1 else None,
             "sums": sums,
             "SLOTS": geometry.partial_slots(chunks, config, device),
@@ -108,14 +108,15 @@ class Persistent:
         plan = [launch(PHASE="partial", sums=None).minor()] if chunks > 1 else []
         plan.append(launch(PHASE="combine" if chunks > 1 else "single"))
         if sums:
-            plan.append(reduce_launch(sums, grads["dweight"], grads["dbias"], device))
+            plan.append(reduce_launch(sums, cols, device, **grads))
         return plan
 
 
 def reduce_launch(
-    sums: Operand, dweight: Operand | None, dbias: Operand | None, device: Device
+    sums: Operand, cols: int, device: Device, dweight: Operand | None, dbias: Operand | None
 ) -> Launch:
-    groups, num_grads, cols = sums.shape
+    """`cols` may be `Fixed`, so that the masks fold away."""
+    groups, num_grads, _ = sums.shape
     block_m, block_n = _reduce_tile(cols)
     return Launch.of(
         reduce_column_sums,
@@ -139,7 +140,7 @@ def _grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
     return min(groups, cdiv(rows, config.count("BLOCK_M"))), chunks
 
 
-def _sums(groups: int, num_grads: int, cols: int) -> Operand:
+def column_sums(groups: int, num_grads: int, cols: int) -> Operand:
     return Operand.dense("sums", (groups, num_grads, cols), "float32", "scratch")
 
 
@@ -161,7 +162,7 @@ def _unsupported(problem: Problem, config: Config, device: Device) -> str | None
     if chunks > MAX_CHUNKS:
         return f"a row has at most {MAX_CHUNKS} chunks; raise BLOCK_N"
     partials_bytes = geometry.partials(rows, chunks).size_bytes if chunks > 1 else 0
-    if _sums(groups, 2, cols).size_bytes + partials_bytes > MAX_SCRATCH_BYTES:
+    if column_sums(groups, 2, cols).size_bytes + partials_bytes > MAX_SCRATCH_BYTES:
         return f"it would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
     return None
 

@@ -13,6 +13,7 @@ from tunekit.core.device import Device
 from tunekit.core.kernel import Task
 from tunekit.core.launch import Launch
 from tunekit.core.problem import Problem
+from tunekit.measure.machine import make_task
 
 
 @dataclass(frozen=True)
@@ -25,5 +26,4 @@ class Design:
 
     def task(self, problem: Problem, device: Device) -> Task:
         kernel = replace(registry.find(self.kernel), launches=self.launches, footprint=None)
-        options = problem.options
-        return Task(kernel, kernel.problem(device, problem.shape, problem.dtype, options), device)
+        return make_task(kernel, problem.shape, problem.dtype, problem.options, device, True)

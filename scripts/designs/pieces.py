@@ -13,7 +13,7 @@ import triton.language as tl
 from scripts.designs import Design
 from tunekit.core.arithmetic import cdiv
 from tunekit.core.config import Config
-from tunekit.core.launch import Launch, Operand, Varying
+from tunekit.core.launch import Launch, Varying
 from tunekit.kernels import rowwise
 from tunekit.kernels._pdl import pdl_wait, supports_pdl
 from tunekit.kernels.rowwise import persistent
@@ -103,7 +103,7 @@ def layernorm_backward(
 def _launches(problem, config, device, dweight, dbias, **given):
     rows, cols = problem.shape
     programs = min(rows, device.sms * config["programs_per_sm"])
-    sums = Operand.dense("sums", (programs, 2, cols), "float32", "scratch")
+    sums = persistent.column_sums(programs, 2, cols)
     given |= {
         "sums": sums,
         "rows": Varying(rows),
@@ -113,7 +113,7 @@ def _launches(problem, config, device, dweight, dbias, **given):
         "USE_PDL": supports_pdl(device),
     }
     main = Launch.of(layernorm_backward, programs, config, **given)
-    return [main, persistent.reduce_launch(sums, dweight, dbias, device)]
+    return [main, persistent.reduce_launch(sums, cols, device, dweight, dbias)]
 
 
 def _configs(problem, device):

@@ -12,7 +12,7 @@ import triton.language as tl
 from scripts.designs import Design
 from tunekit.core.arithmetic import cdiv, next_power_of_2
 from tunekit.core.config import Config
-from tunekit.core.launch import Launch, Operand, Varying
+from tunekit.core.launch import Launch, Varying
 from tunekit.kernels import rowwise
 from tunekit.kernels._pdl import pdl_wait, supports_pdl
 from tunekit.kernels.rowwise import geometry, persistent, tiles
@@ -21,10 +21,9 @@ from tunekit.kernels.rowwise import geometry, persistent, tiles
 @triton.jit
 def _load(matrix, offs, tile, COLS: tl.constexpr):
     """Zero outside the row, so that a neighbour's values enter no sum."""
-    row, pad, rows, _ = tile
-    ptrs = matrix + row * COLS // 8 * 8 + offs
-    values = tl.load(ptrs, (row < rows) & (offs < tl.cdiv(pad + COLS, 8) * 8), 0.0)
-    return tl.where(tiles.col_mask(offs, tile, 8), values, 0.0).to(tl.float32)
+    row, _, rows, _ = tile
+    values = tiles.load(matrix, COLS, offs, tile, 8, "")
+    return tl.where((row < rows) & tiles.col_mask(offs, tile, 8), values, 0.0)
 
 
 @triton.jit
@@ -85,10 +84,10 @@ def _launches(problem, config, device, dweight, dbias, **given):
     rows, cols = problem.shape
     resident = max(device.sms * config["programs_per_sm"] // 8, 1)
     programs = 8 * min(cdiv(rows, 8 * config["BLOCK_M"]), resident)
-    sums = Operand.dense("sums", (programs, 2, cols), "float32", "scratch")
+    sums = persistent.column_sums(programs, 2, cols)
     given |= {"sums": sums, "rows": Varying(rows), "COLS": cols, "STAGES": config["num_stages"]}
     main = Launch.of(layernorm_backward, programs, config, **given, USE_PDL=supports_pdl(device))
-    return [main, persistent.reduce_launch(sums, dweight, dbias, device)]
+    return [main, persistent.reduce_launch(sums, cols, device, dweight, dbias)]
 
 
 def _configs(problem, device):

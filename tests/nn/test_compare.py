@@ -29,6 +29,8 @@ class Net(nn.Module):
 
 @pytest.fixture
 def net():
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
     return Net().to(DEVICE)
 

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import subprocess
 import sys
@@ -183,6 +184,9 @@ BAD = {
 
 @pytest.mark.parametrize("cause", BAD)
 def test_a_bad_file_is_refused_quickly(read, cause):
+    # Or the time would include collections over all that earlier tests have imported.
+    gc.collect()
+    gc.freeze()
     start = time.process_time()
     with pytest.raises(InputError, match=f"workload.txt: .*{cause}"):
         read(BAD[cause])

@@ -8,7 +8,7 @@
 import argparse
 import itertools
 
-from scripts.designs import flat_rows, pieces, realigned, specialized, split_wave, wide_rows
+from scripts.designs import edges, flat_rows, pieces, realigned, specialized, split_wave, wide_rows
 from tunekit import registry
 from tunekit.core.settings import Settings
 from tunekit.measure.machine import Machine
@@ -17,7 +17,7 @@ from tunekit.search.tuner import Tuner
 
 DESIGNS = [
     d
-    for module in (flat_rows, realigned, wide_rows, pieces, split_wave, specialized)
+    for module in (flat_rows, edges, realigned, wide_rows, pieces, split_wave, specialized)
     for d in module.DESIGNS
 ]
 
@@ -49,6 +49,9 @@ def race(machine, task, futures):
             result = outcome.timing.time_us if outcome.timing else (outcome.status, outcome.reason)
             print(f"    {build.config}: {result}", flush=True)
             timed += [(result, build)] if outcome.timing else []
+            if outcome.status in ("timeout", "crashed"):
+                # Its other configs would most likely cost a worker each, too.
+                break
         if timed:
             finalists[name] = min(timed, key=lambda pair: pair[0])[1]
     outcomes = target.confirm(finalists)

@@ -8,7 +8,15 @@
 import argparse
 import itertools
 
-from scripts.designs import edges, flat_rows, pieces, realigned, specialized, split_wave, wide_rows
+from scripts.designs import (
+    flat_rows,
+    pieces,
+    realigned,
+    shared_rows,
+    specialized,
+    split_wave,
+    wide_rows,
+)
 from tunekit import registry
 from tunekit.core.settings import Settings
 from tunekit.measure.machine import Machine
@@ -17,7 +25,7 @@ from tunekit.search.tuner import Tuner
 
 DESIGNS = [
     d
-    for module in (flat_rows, edges, realigned, wide_rows, pieces, split_wave, specialized)
+    for module in (flat_rows, realigned, wide_rows, pieces, shared_rows, split_wave, specialized)
     for d in module.DESIGNS
 ]
 
@@ -37,7 +45,7 @@ def show_resources(futures):
 
 
 def race(machine, task, futures):
-    tuner = Tuner(task, Settings(trials=24), machine)
+    tuner = Tuner(task, Settings(trials=16), machine)
     tuner.run()
     target = TaskTarget(task, machine.pool, machine.gpu)
     best = tuner.study().best

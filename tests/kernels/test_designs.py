@@ -4,7 +4,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from scripts.designs import edges, flat_rows, pieces, realigned, split_wave, wide_rows
+from scripts.designs import flat_rows, pieces, realigned, shared_rows, split_wave, wide_rows
 from scripts.designs.__main__ import DESIGNS
 from tests.kernels.test_results import check
 from tests.support import DEVICE, launch, local_device, sample
@@ -72,13 +72,13 @@ def test_split_wave(design, layout, splits, sms):
 
 
 @each(realigned.DESIGNS)
+@pytest.mark.parametrize("edges", [False, True])
 @pytest.mark.parametrize(("cols", "block_n", "extra"), [(77, 64, 32), (197, 256, 0)])
-def test_realigned(design, cols, block_n, extra):
-    tile = Config(BLOCK_M=2, BLOCK_N=block_n, EXTRA_N=extra, num_warps=1)
+def test_realigned(design, cols, block_n, extra, edges):
+    tile = Config(BLOCK_M=2, BLOCK_N=block_n, EXTRA_N=extra, EDGES=edges, num_warps=1)
     check(task_of(design, 40, cols), tile.replace(programs_per_sm=8, num_stages=3))
 
 
-@each(edges.DESIGNS)
-@pytest.mark.parametrize(("cols", "block_n", "extra"), [(77, 64, 32), (197, 256, 0)])
-def test_edges(design, cols, block_n, extra):
-    check(task_of(design, 40, cols), Config(BLOCK_M=2, BLOCK_N=block_n, EXTRA_N=extra, num_warps=1))
+@each(shared_rows.DESIGNS)
+def test_shared_rows(design):
+    check(task_of(design, 5, 600), Config(BLOCK_N=256, AHEAD=1, programs_per_sm=3, num_warps=1))

@@ -1,15 +1,11 @@
-"""Layer normalization of each row, and its gradients, computed in fp32. Both are memory-bound.
+"""Layer normalization of each row, computed in fp32. It is memory-bound.
 
-With rstd = 1 / sqrt(variance + eps), xhat = (x - mean) * rstd and wdy = weight * dy:
-
-    y = xhat * weight + bias
-    dx = rstd * (wdy - mean(wdy) - xhat * mean(wdy * xhat))    along each row
-    dweight = sum(dy * xhat),  dbias = sum(dy)                 down each column
+    y = (x - mean) * rstd * weight + bias,  rstd = 1 / sqrt(variance + eps)
 
 The statistics use the shifted-data algorithm: they are those of x - shift, where the shift is a
 first estimate of the mean. So a large offset costs no precision, and a constant row gives the bias.
 
-The forward kernel serves RMSNorm too, where the shift and the mean are zero: see rms_norm.py.
+It serves RMSNorm too, where the shift and the mean are zero: see rms_norm.py.
 """
 
 from functools import partial
@@ -26,7 +22,7 @@ from tunekit.core.launch import Launch, Operand, Varying
 from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.kernels import rowwise
 from tunekit.kernels._pdl import pdl_wait
-from tunekit.kernels.rowwise import geometry, matrix, tiles, vector
+from tunekit.kernels.rowwise import geometry, lagged, matrix, runs, tiles, vector
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,6 +83,44 @@ def _load(
 
 
 @triton.jit
+def _reduce(
+    pieces: tl.tensor, count: tl.tensor, tile: tl.tensor, ALIGN: tl.constexpr, RMS: tl.constexpr
+) -> tl.tensor:
+    """The shift, mean and M2 of `count` values, in pieces of (offs, values)."""
+    shift = _mean([_shifted(p[0], p[1], 0.0, tile, ALIGN) for p in pieces], count, RMS)
+    diffs = [_shifted(p[0], p[1], shift, tile, ALIGN) for p in pieces]
+    mean, m2 = _moments(diffs, [diff * diff for diff in diffs], count, RMS)
+    return shift, mean, m2
+
+
+@triton.jit
+def _reduce_chunk(
+    inputs: tl.tensor, tile: tl.tensor, chunk: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """`inputs` are (x, residual, h, strides, RMS)."""
+    offs, count = (
+        tiles.chunk_offsets(chunk, BLOCK_N),
+        tl.minimum(tile[3] - chunk * BLOCK_N, BLOCK_N),
+    )
+    values = _load(inputs[0], inputs[1], inputs[2], inputs[3], offs, tile, 1, "")
+    return _reduce(((offs, values),), count, tile, 1, inputs[4])
+
+
+@triton.jit
+def _merge(
+    found: tl.tensor, cols: tl.tensor, BLOCK_N: tl.constexpr, RMS: tl.constexpr
+) -> tl.tensor:
+    """A row's shift, mean and M2 from its chunks', as in Chan's parallel algorithm."""
+    shifts, means, m2s = found
+    starts = tl.minimum(tl.arange(0, shifts.shape[1])[None, :], tl.cdiv(cols, BLOCK_N)) * BLOCK_N
+    counts = tl.minimum(tl.maximum(cols - starts, 0), BLOCK_N)
+    shift = _mean((shifts * counts,), cols, RMS)
+    means += shifts - shift
+    mean, m2 = _moments((means * counts,), (m2s + means * means * counts,), cols, RMS)
+    return shift, mean, m2
+
+
+@triton.jit
 def _load_affine(
     weight: tl.tensor,
     bias: tl.tensor,
@@ -128,6 +162,7 @@ def norm(
     partials: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    lag: tl.tensor,
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
     y_stride: tl.tensor,
@@ -149,7 +184,8 @@ def norm(
     STAGES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    row, pad, chunk, chunks = tiles.locate(cols, x_stride, BLOCK_M, BLOCK_N, ALIGN, PHASE)
+    ahead, pad, chunk, chunks = tiles.locate(cols, x_stride, BLOCK_M, BLOCK_N, ALIGN, PHASE)
+    row = lagged.behind(ahead, lag, rows)
     tile, col = (row, pad, rows, cols), tl.arange(0, BLOCK_N)[None, :]
     strides = (x_stride, x_stride if residual is None else residual_stride)
     like = x if residual is None else h
@@ -185,42 +221,93 @@ def norm(
             if residual is not None:
                 tiles.store(h, y_stride, offs, values, tile, ALIGN, "evict_first")
     else:
+        EVICT: tl.constexpr = "evict_first" if PHASE == "lagged" else ""
         offsets = tiles.col_offsets(chunk, cols, BLOCK_N, EXTRA_N)
-        pieces = [(offs, _load(x, residual, h, strides, offs, tile, ALIGN, "")) for offs in offsets]
+        pieces = [(o, _load(x, residual, h, strides, o, tile, ALIGN, EVICT)) for o in offsets]
         if PRELOAD and PHASE != "partial":
             wbs = [_load_affine(weight, bias, offs, tile, ALIGN, BROADCAST) for offs in offsets]
         if PHASE == "combine":
-            # Merge the chunks' means and M2s, as in Chan's parallel algorithm for the variance.
-            shifts, m2s = tiles.load_partials(partials, tile, chunks, SLOTS, 0.0)
-            means, _ = tiles.load_partials(partials + 2 * rows * chunks, tile, chunks, SLOTS, 0.0)
-            starts = tl.minimum(tl.arange(0, SLOTS)[None, :], chunks) * BLOCK_N
-            counts = tl.minimum(tl.maximum(cols - starts, 0), BLOCK_N)
-            shift = _mean((shifts * counts,), cols, RMS)
-            means += shifts - shift
-            mean, m2 = _moments((means * counts,), (m2s + means * means * counts,), cols, RMS)
+            found = tiles.load_partials(partials, tile, chunks, SLOTS, (0.0, 0.0, 0.0))
+            shift, mean, m2 = _merge(found, cols, BLOCK_N, RMS)
+        elif PHASE == "lagged":
+            found = lagged.exchange(
+                _reduce_chunk,
+                (x, residual, h, strides, RMS),
+                partials,
+                ahead,
+                tile,
+                chunk,
+                BLOCK_N,
+                SLOTS,
+                (0.0, 0.0, 0.0),
+            )
+            shift, mean, m2 = lagged.scalars(_merge(found, cols, BLOCK_N, RMS))
         else:
             count = tl.minimum(cols - chunk * BLOCK_N, BLOCK_N) if PHASE == "partial" else cols
-            shift = _mean([_shifted(p[0], p[1], 0.0, tile, ALIGN) for p in pieces], count, RMS)
-            diffs = [_shifted(p[0], p[1], shift, tile, ALIGN) for p in pieces]
-            mean, m2 = _moments(diffs, [diff * diff for diff in diffs], count, RMS)
+            shift, mean, m2 = _reduce(pieces, count, tile, ALIGN, RMS)
         rstd = tl.rsqrt(m2 / cols + eps)
         if PHASE == "partial":
-            tiles.store_partials(partials, (shift, m2), tile, chunk, chunks)
-            tiles.store_partials(partials + 2 * rows * chunks, (mean, mean), tile, chunk, chunks)
+            tiles.store_partials(partials, (shift, mean, m2), tile, chunk, chunks)
         else:
             for i in tl.static_range(len(pieces)):
                 offs, values = pieces[i]
                 wb = wbs[i] if PRELOAD else _load_affine(weight, bias, offs, tile, ALIGN, BROADCAST)
                 result = _affine((values - shift - mean) * rstd, wb, like, OFFSET, CAST_FIRST)
-                tiles.store(y, y_stride, offs, result, tile, ALIGN, "")
+                tiles.store(y, y_stride, offs, result, tile, ALIGN, EVICT)
                 if residual is not None:
-                    tiles.store(h, y_stride, offs, values, tile, ALIGN, "")
+                    tiles.store(h, y_stride, offs, values, tile, ALIGN, EVICT)
 
     # Inference passes stats_rows = 0 at run time, so that it shares its binary with training.
     if PHASE != "partial" and not RMS:  # noqa: SIM102 (the outer test is resolved at compile time)
         if (stats_rows > 0) & (chunk == 0):
             tl.store(stats + row, shift + mean, row < rows)
             tl.store(stats + rows + row, rstd, row < rows)
+
+
+@triton.jit
+def norm_flat(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    h: tl.tensor,
+    stats: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    stats_rows: tl.tensor,
+    RMS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    CAST_FIRST: tl.constexpr,
+    RUN: tl.constexpr,
+    STAGES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(rows, RUN[1])
+    pdl_wait(USE_PDL)
+    wb = runs.load_vector(weight, 1.0, RUN), runs.load_vector(bias, 0.0, RUN)
+    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=STAGES):
+        values = runs.load(x, block, rows, RUN)
+        if residual is not None:
+            total = values.to(tl.float32) + runs.load(residual, block, rows, RUN).to(tl.float32)
+            values = total.to(h.dtype.element_ty)
+            runs.store(h, values, block, rows, RUN)
+        diffs = runs.by_row(values, 0.0, RUN)
+        if not RMS:
+            # Similar 16-bit values add up exactly, so an exact quotient needs no shift.
+            mean = tl.div_rn(tl.sum(diffs, 0), 1.0 * RUN[2])
+            diffs = tl.where(runs.col_mask(RUN), diffs - mean[None, :], 0.0)
+        rstd = tl.rsqrt(tl.sum(diffs * diffs, 0) * (1 / RUN[2]) + eps)
+        if RMS:
+            xhat = values * runs.spread(rstd, RUN)
+        else:
+            means, rstds = runs.spread_pair(mean, rstd, RUN)
+            xhat = (values - means) * rstds
+            if stats_rows > 0:
+                row, mask = runs.row_indices(block, rows, RUN)
+                tl.store(stats + row, mean, mask)
+                tl.store(stats + rows + row, rstd, mask)
+        runs.store(y, _affine(xhat, wb, x, OFFSET, CAST_FIRST), block, rows, RUN)
 
 
 def launches(
@@ -275,116 +362,9 @@ def launches(
     )
 
 
-def reference_backward(
-    problem: Problem, dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor"
-) -> Outputs:
-    import torch
-
-    # On the CPU, torch needs the statistics in the input's dtype.
-    mean, rstd = (stats if x.is_cuda else stats.to(x.dtype))[..., None]
-    backward = torch.ops.aten.native_layer_norm_backward
-    # torch reads only the shape and dtype of the bias, so the weight stands in for it.
-    dx, dweight, dbias = backward(dy, x, x.shape[-1:], mean, rstd, weight, weight, [True] * 3)
-    return {"dx": dx, "dweight": dweight, "dbias": dbias}
-
-
-def liger_backward(
-    problem: Problem, dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor"
-) -> Outputs:
-    grads = rowwise.liger("layer_norm").layer_norm_backward(dy, x, weight, weight, *stats)
-    return dict(zip(("dx", "dweight", "dbias"), grads, strict=True))
-
-
-def prepare_backward(dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor") -> None:
-    wide = x.float()
-    stats[0], stats[1] = wide.mean(-1), (wide.var(-1, correction=0) + EPS).rsqrt()
-
-
-@triton.jit
-def _init(offs: tl.tensor, weight: tl.tensor, cols: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """The state that a program carries for one piece: (offs, weight, dweight, dbias)."""
-    if weight is None:
-        w = tl.full(offs.shape, 1.0, tl.float32)
-    else:
-        w = tl.load(weight + offs, offs < cols, 0.0).to(tl.float32)
-    zeros = tl.zeros((BLOCK_M, offs.shape[1]), tl.float32)
-    return offs, w, zeros, zeros
-
-
-@triton.jit
-def _accumulate(
-    state: tl.tensor, dy: tl.tensor, x: tl.tensor, mean: tl.tensor, rstd: tl.tensor, edge: tl.tensor
-) -> tl.tensor:
-    """Load one piece of some rows. Returns wdy, xhat, and the state with these rows added."""
-    offs, w, dweight, dbias = state
-    row_mask, cols = edge
-    # Padding gets a gradient of zero, so it adds nothing to any sum.
-    grad = tl.load(dy + offs, row_mask & (offs < cols), 0.0).to(tl.float32)
-    xhat = (tl.load(x + offs, row_mask & (offs < cols), 0.0).to(tl.float32) - mean) * rstd
-    return grad * w, xhat, (offs, w, dweight + grad * xhat, dbias + grad)
-
-
-@triton.jit
-def layernorm_backward(
-    dy: tl.tensor,
-    x: tl.tensor,
-    weight: tl.tensor,
-    stats: tl.tensor,
-    dx: tl.tensor,
-    partials: tl.tensor,
-    sums: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    dy_stride: tl.tensor,
-    x_stride: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    EXTRA_N: tl.constexpr,
-    PHASE: tl.constexpr,
-    SLOTS: tl.constexpr,
-    STAGES: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    chunks = 1 if PHASE == "single" else tl.cdiv(cols, BLOCK_N)
-    group, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
-    pdl_wait(USE_PDL)
-    offsets = tiles.col_offsets(chunk, cols, BLOCK_N, EXTRA_N)
-    states = [_init(offs, weight, cols, BLOCK_M) for offs in offsets]
-
-    groups, blocks = tl.num_programs(0) // chunks, tl.cdiv(rows, BLOCK_M)
-    for step in tl.range(group, blocks, groups, num_stages=STAGES):
-        # The first launch runs backwards, so that the second finds its first rows in L2.
-        block = blocks - 1 - step if PHASE == "partial" else step
-        row = tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-        tile, mask = (row, 0, rows, cols), row < rows
-        mean, rstd = tl.load(stats + row, mask, 0.0), tl.load(stats + rows + row, mask, 0.0)
-        dy_rows, x_rows = dy + row * dy_stride, x + row * x_stride
-        pieces = [_accumulate(s, dy_rows, x_rows, mean, rstd, (mask, cols)) for s in states]
-        states = [p[2] for p in pieces]
-
-        # c1 = sum(wdy) and c2 = sum(wdy * xhat) are reduced as one tensor, to share barriers.
-        if PHASE == "combine":
-            c1s, c2s = tiles.load_partials(partials, tile, chunks, SLOTS, 0.0)
-            c1, c2 = tiles.row_sum((tl.join(c1s, c2s),)).split()
-        else:
-            c1, c2 = tiles.row_sum([tl.join(p[0], p[0] * p[1]) for p in pieces]).split()
-        if PHASE == "partial":
-            tiles.store_partials(partials, (c1, c2), tile, chunk, chunks)
-        else:
-            for i in tl.static_range(len(pieces)):
-                result = (pieces[i][0] - c1 / cols - pieces[i][1] * (c2 / cols)) * rstd
-                tl.store(dx + row * cols + states[i][0], result, mask & (states[i][0] < cols))
-
-    if sums is not None:
-        sums += 2 * group.to(tl.int64) * cols
-        for piece in tl.static_range(len(states)):
-            col, _, dweight, dbias = states[piece]
-            tl.store(sums + col, tl.sum(dweight, 0, keep_dims=True), col < cols)
-            tl.store(sums + cols + col, tl.sum(dbias, 0, keep_dims=True), col < cols)
-
-
-_FORWARD = rowwise.PerRow(norm, vector_ops=10, sums=3, shared_vectors=2)
-_BACKWARD = rowwise.Persistent(layernorm_backward, vector_ops=13, num_grads=2)
+_FORWARD = rowwise.PerRow(
+    norm, vector_ops=10, sums=3, shared_vectors=2, lags=True, flat=rowwise.Flat(norm_flat, 24, 4.5)
+)
 
 KERNELS = (
     rowwise.kernel(
@@ -396,24 +376,5 @@ KERNELS = (
         reference=reference,
         limits=rowwise.memory_limit("x", out="y"),
         peers={"liger": liger},
-    ),
-    rowwise.kernel(
-        name="layernorm_backward",
-        schedule=_BACKWARD,
-        operands=[
-            matrix("dy"),
-            matrix("x"),
-            vector("weight"),
-            lambda problem: Operand.dense("stats", (2, problem.shape[0]), "float32"),
-            matrix("dx", "output"),
-            vector("dweight", "output"),
-            vector("dbias", "output"),
-        ],
-        flops=13,
-        launches=partial(_BACKWARD.launches, weight=None),
-        prepare=prepare_backward,
-        reference=reference_backward,
-        limits=rowwise.memory_limit("dy", "x", out="dx"),
-        peers={"liger": liger_backward},
     ),
 )

@@ -23,7 +23,7 @@ from tunekit.core.problem import Problem
 from tunekit.kernels import norm, rowwise
 from tunekit.kernels._pdl import pdl_wait
 from tunekit.kernels.norm import EPS, Outputs
-from tunekit.kernels.rowwise import geometry, matrix, tiles, vector
+from tunekit.kernels.rowwise import geometry, lagged, matrix, persistent, runs, tiles, vector
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -122,6 +122,22 @@ def _load(matrix: tl.tensor, stride: tl.tensor, offs: tl.tensor, tile: tl.tensor
 
 
 @triton.jit
+def _reduce(pieces: tl.tensor) -> tl.tensor:
+    """sum(h^2) and sum(wdy * h), from pieces of (state, dy, h). They share their barriers."""
+    return tiles.row_sum([tl.join(p[2] * p[2], p[1] * p[0][1] * p[2]) for p in pieces]).split()
+
+
+@triton.jit
+def _reduce_chunk(
+    inputs: tl.tensor, tile: tl.tensor, chunk: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """`inputs` are (dy, its stride, h, its stride, weight, OFFSET)."""
+    offs = tiles.chunk_offsets(chunk, BLOCK_N)
+    grad, values = _load(inputs[0], inputs[1], offs, tile), _load(inputs[2], inputs[3], offs, tile)
+    return _reduce(((_init(offs, inputs[4], tile[3], 1, inputs[5]), grad, values),))
+
+
+@triton.jit
 def rms_norm_backward(
     dy: tl.tensor,
     dh: tl.tensor,
@@ -132,6 +148,7 @@ def rms_norm_backward(
     sums: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    lag: tl.tensor,
     dy_stride: tl.tensor,
     dh_stride: tl.tensor,
     h_stride: tl.tensor,
@@ -142,6 +159,7 @@ def rms_norm_backward(
     EXTRA_N: tl.constexpr,
     PHASE: tl.constexpr,
     SLOTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     STAGES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -151,12 +169,28 @@ def rms_norm_backward(
     offsets = tiles.col_offsets(chunk, cols, BLOCK_N, EXTRA_N)
     states = [_init(offs, weight, cols, BLOCK_M, OFFSET) for offs in offsets]
 
-    groups, blocks = tl.num_programs(0) // chunks, tl.cdiv(rows, BLOCK_M)
-    for step in tl.range(group, blocks, groups, num_stages=STAGES):
-        # The first launch runs backwards, so that the second finds its first rows in L2.
-        block = blocks - 1 - step if PHASE == "partial" else step
-        row = tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    groups = tl.num_programs(0) // chunks
+    for step in tl.range(group, persistent.steps(rows, lag, BLOCK_M), groups, num_stages=STAGES):
+        ahead = persistent.row_indices(step, rows, BLOCK_M, PHASE)
+        row = lagged.behind(ahead, lag, rows)
         tile = (row, 0, rows, cols)
+        if PREFETCH:
+            lagged.prefetch(dy, dy_stride, ahead + groups, tile, chunk, BLOCK_N)
+            lagged.prefetch(h, h_stride, ahead + groups, tile, chunk, BLOCK_N)
+            if dh is not None:
+                lagged.prefetch(dh, dh_stride, row + groups, tile, chunk, BLOCK_N)
+        if PHASE == "lagged":
+            found = lagged.exchange(
+                _reduce_chunk,
+                (dy, dy_stride, h, h_stride, weight, OFFSET),
+                partials,
+                ahead,
+                tile,
+                chunk,
+                BLOCK_N,
+                SLOTS,
+                (0.0, 0.0),
+            )
         # Each piece is (state, dy, h).
         pieces = [
             (s, _load(dy, dy_stride, s[0], tile), _load(h, h_stride, s[0], tile)) for s in states
@@ -164,13 +198,12 @@ def rms_norm_backward(
         if dh is not None and PHASE != "partial":
             skips = [_load(dh, dh_stride, offs, tile) for offs in offsets]
 
-        # sum(h^2) and sum(wdy * h) are reduced as one tensor, to share barriers.
         if PHASE == "combine":
-            squares, dots = tiles.load_partials(partials, tile, chunks, SLOTS, 0.0)
-            square, dot = tiles.row_sum((tl.join(squares, dots),)).split()
+            found = tiles.load_partials(partials, tile, chunks, SLOTS, (0.0, 0.0))
+        if PHASE == "combine" or PHASE == "lagged":
+            square, dot = tiles.row_sum((tl.join(*found),)).split()
         else:
-            terms = [tl.join(p[2] * p[2], p[1] * p[0][1] * p[2]) for p in pieces]
-            square, dot = tiles.row_sum(terms).split()
+            square, dot = _reduce(pieces)
         if PHASE == "partial":
             tiles.store_partials(partials, (square, dot), tile, chunk, chunks)
         else:
@@ -191,6 +224,45 @@ def rms_norm_backward(
             tl.store(sums + group.to(tl.int64) * cols + col, tiles.column_sum(dweight), col < cols)
 
 
+@triton.jit
+def rms_norm_backward_flat(
+    dy: tl.tensor,
+    dh: tl.tensor,
+    h: tl.tensor,
+    weight: tl.tensor,
+    dx: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    RUN: tl.constexpr,
+    STAGES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(rows, RUN[1])
+    pdl_wait(USE_PDL)
+    w = runs.load_vector(weight, 1.0, RUN)
+    if weight is not None and OFFSET != 0:
+        w = w.to(tl.float32) + OFFSET
+    dweight = tl.zeros((RUN[0] // 8, 8), tl.float32)
+    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=STAGES):
+        grad, values = (
+            runs.load(dy, block, rows, RUN).to(tl.float32),
+            runs.load(h, block, rows, RUN),
+        )
+        skip = 0.0 if dh is None else runs.load(dh, block, rows, RUN)
+        wdy, hs = runs.by_row(grad * w, 0.0, RUN), runs.by_row(values, 0.0, RUN)
+        square, dot = [tl.sum(terms * hs, 0) * (1 / RUN[2]) for terms in (hs, wdy)]
+        rstd = tl.where(runs.row_indices(block, rows, RUN)[1], tl.rsqrt(square + eps), 0.0)
+        rstds, slopes = runs.spread_pair(rstd, dot * rstd, RUN)
+        xhat = values * rstds
+        runs.store(dx, (grad * w - xhat * slopes) * rstds + skip, block, rows, RUN)
+        dweight += grad * xhat
+
+    if sums is not None:
+        runs.store_column_sums(sums + tl.program_id(0) * RUN[2], dweight, RUN)
+
+
 def _launches_backward(
     schedule: rowwise.Persistent,
     problem: Problem,
@@ -205,13 +277,13 @@ def _launches_backward(
     return schedule.launches(problem, config, device, **defaults | given, OFFSET=offset)
 
 
-_FORWARD = rowwise.PerRow(norm.norm, vector_ops=6, sums=1, reductions=1, shared_vectors=1)
-_ADD = rowwise.PerRow(
-    norm.norm, vector_ops=10, inputs=2, outputs=2, sums=1, reductions=1, shared_vectors=1
-)
-_BACKWARD = rowwise.Persistent(rms_norm_backward, vector_ops=11, num_grads=1, dot_sums=True)
-_ADD_BACKWARD = rowwise.Persistent(
-    rms_norm_backward, vector_ops=13, num_grads=1, inputs=3, dot_sums=True
+_forward = partial(rowwise.PerRow, norm.norm, sums=1, reductions=1, shared_vectors=1, lags=True)
+_backward = partial(rowwise.Persistent, rms_norm_backward, num_grads=1, dot_sums=True, lags=True)
+_FORWARD = _forward(vector_ops=6, flat=rowwise.Flat(norm.norm_flat, 20, 3.2))
+_ADD = _forward(vector_ops=10, inputs=2, outputs=2, flat=rowwise.Flat(norm.norm_flat, 24, 3.5))
+_BACKWARD = _backward(vector_ops=11, flat=rowwise.Flat(rms_norm_backward_flat, 30, 6))
+_ADD_BACKWARD = _backward(
+    vector_ops=13, inputs=3, flat=rowwise.Flat(rms_norm_backward_flat, 33, 6.5)
 )
 # 8192 tokens of Llama 3.2 1B and of Qwen3 0.6B, which also normalizes each head of q and of k.
 _HIDDEN = rowwise.suite((8192, 2048), (8192, 1024))

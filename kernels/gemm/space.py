@@ -143,10 +143,19 @@ def _can_persist(problem: Problem, device: Device) -> bool:
     return _has_tensor_cores(problem, device) and not _tma_unsupported(problem, device)
 
 
-def _extra_n_values(problem: Problem, block_m: int, block_n: int, warps: int) -> tuple[int, ...]:
-    """The values of EXTRA_N. A second dot needs a large tile whose accumulators still fit."""
-    fits = block_m >= 64 and 64 <= block_n <= 128 and block_m * block_n <= 128 * 32 * warps
-    return (0, block_n // 2) if fits and problem.shape[1] > block_n else (0,)
+def _extra_n_values(
+    problem: Problem, device: Device, block_m: int, block_n: int, warps: int
+) -> list[int]:
+    """The values of EXTRA_N. The accumulators must still fit."""
+    if block_n > 128 or block_m * block_n > 128 * 32 * warps or problem.shape[1] <= block_n:
+        return [0]
+    values = {0, block_n // 2} if min(block_m, block_n) >= 64 else {0}
+    # A narrow second dot is less efficient, and pays only if it saves a second wave.
+    if count_tiles(problem, block_m, block_n) > device.sms:
+        widths = powers_of_2(16, block_n // 2) if block_n > 16 else ()
+        saving = (n for n in widths if count_tiles(problem, block_m, block_n + n) <= device.sms)
+        values.update(itertools.islice(saving, 1))
+    return sorted(values)
 
 
 def _can_split_store(area: int, extra: int) -> bool:
@@ -189,7 +198,7 @@ def _schedules(
         yield "tiled", order.replace(**_TILED_KNOBS)
     if warps < 4 or not _can_persist(problem, device):
         return
-    for extra in _extra_n_values(problem, block_m, block_n, warps):
+    for extra in _extra_n_values(problem, device, block_m, block_n, warps):
         halves = (False, True) if _can_split_store(block_m * block_n, extra) else (False,)
         orders = _orders(problem, device, block_m, block_n + extra)
         for (order, tiles), half in itertools.product(orders, halves):
@@ -271,7 +280,9 @@ def _candidates(
         if fits and warps_of.get((block_m, block_n), 0) < enough:
             warps_of[block_m, block_n] = warps
     for (block_m, block_n), warps in warps_of.items():
-        for extra in _extra_n_values(problem, block_m, block_n, warps) if persistent else (0,):
+        for extra in (
+            _extra_n_values(problem, device, block_m, block_n, warps) if persistent else (0,)
+        ):
             tile_n = block_n + extra
             tiles = count_tiles(problem, block_m, tile_n)
             # With fewer than 64 rows, tensor cores reach at most half of their peak.

@@ -7,6 +7,8 @@ registry reads it from the source without importing Triton.
 
 `PerRow` has a program for each block of rows. With `sums=0, reductions=0` it is elementwise.
 `Persistent` is for a backward pass that also sums `dweight`, and perhaps `dbias`, down the columns.
+With either, a kernel may bring a `Flat` function for short rows of odd width, which is written with
+the helpers in `runs`, and a phase for very long rows, which is written with those in `lagged`.
 
 The Triton function takes those of these arguments that it names. For more, pass a `launches` that
 calls the schedule's, as `norm.py` does.
@@ -15,7 +17,8 @@ calls the schedule's, as `norm.py` does.
     rows, cols, knobs   The shape and the config.
     PHASE               `single`: the tile covers the row. `loop`: the program loops over chunks.
                         `partial`, then `combine`: two launches, with a program for each chunk.
-    partials, SLOTS     Scratch memory between those two launches, and the width to load it at.
+                        `lagged`: both in one launch, `lag` rows apart.
+    partials, SLOTS     Scratch memory for the chunks' results, and the width to load it at.
     sums                `Persistent`: groups x gradients x cols, for each group's column sums.
     ALIGN, VEC          `PerRow`: the values in 16 bytes under REALIGN, else 1; those in one load.
     STAGES, USE_PDL     For `tl.range` and `pdl_wait`.
@@ -33,6 +36,7 @@ from tunekit.core.config import Config, Value
 from tunekit.core.kernel import KernelSpec
 from tunekit.core.launch import Operand, Role
 from tunekit.core.problem import Problem, Work
+from tunekit.kernels.rowwise.flat import Flat as Flat
 from tunekit.kernels.rowwise.per_row import PerRow as PerRow
 from tunekit.kernels.rowwise.persistent import Persistent as Persistent
 

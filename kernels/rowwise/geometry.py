@@ -8,7 +8,7 @@ from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.launch import Operand, Varying
 from tunekit.core.problem import Problem
-from tunekit.core.space import Count, Domain, OneOf
+from tunekit.core.space import FLAG, Count, Domain, OneOf
 from tunekit.kernels._pdl import supports_pdl
 from tunekit.kernels._register_cap import no_cap
 
@@ -17,6 +17,9 @@ KNOBS: dict[str, Domain] = {
     "BLOCK_N": Count(1, 2**24, power_of_2=True),
     "EXTRA_N": OneOf((0, *powers_of_2(1, 2**16))),
 }
+# Only kernels that have a `Flat` function, or a lagged phase, have these.
+FLAT_KNOBS: dict[str, Domain] = {"FLAT": FLAG, "programs_per_sm": Count(1, 32, nullable=True)}
+LAG_KNOBS: dict[str, Domain] = {"LAG": Count(0, 64)}
 # Every program of a split row loads the partial results of all its chunks, so they must be few.
 MAX_CHUNKS = 1024
 # Each knob's values, and a test for the combinations that are worth trying.
@@ -59,9 +62,14 @@ def common_arguments(
     }
 
 
+def matrices(function: Any, given: Mapping[str, Any]) -> list[Operand]:
+    """Those of `given` for which the function has a NAME_stride."""
+    return [each for name, each in given.items() if each and f"{name}_stride" in function.arg_names]
+
+
 def partials(rows: int, chunks: int) -> Operand:
-    """Scratch memory for two pairs of partial results for each chunk of each row."""
-    return Operand.dense("partials", (2, rows, 2, chunks), "float32", "scratch")
+    """Scratch memory for up to three partial results for each chunk of each row."""
+    return Operand.dense("partials", (rows, 3, chunks), "float32", "scratch")
 
 
 def partial_slots(chunks: int, config: Config, device: Device) -> int:

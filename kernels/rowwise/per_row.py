@@ -6,6 +6,7 @@ The Triton function gets a PHASE, which says how the program covers its rows.
   end of the row is the part most likely to be still in L2.
 - "partial" and "combine" (SPLIT, for a few long rows): each chunk of a row has its own program.
   One launch reduces the chunks, and a second combines the partial results and writes the output.
+- "lagged" (SPLIT with LAG, for many long rows): one launch does both. See `lagged`.
 """
 
 import itertools
@@ -21,11 +22,12 @@ from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
 from tunekit.core.kernel import access_bytes
-from tunekit.core.launch import MAX_SCRATCH_BYTES, Fixed, Launch, Operand
+from tunekit.core.launch import MAX_SCRATCH_BYTES, Fixed, Launch, Operand, Varying
 from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.core.space import FLAG, Space
 from tunekit.kernels._register_cap import cap_is_useful, cap_knob, cap_settings
-from tunekit.kernels.rowwise import geometry
+from tunekit.kernels.rowwise import flat, geometry, lagged
+from tunekit.kernels.rowwise.flat import Flat
 from tunekit.kernels.rowwise.geometry import MAX_CHUNKS, tile_width
 from tunekit.model.resources import can_pipeline
 
@@ -33,6 +35,10 @@ from tunekit.model.resources import can_pipeline
 _MAX_SINGLE_PASS_COLS = 65536
 # An SM holds about this many programs of the smallest chunk.
 _SPLIT_PROGRAMS_PER_SM = 24
+# For shorter rows, in all the inputs, L2 holds what the loop reads twice.
+_MIN_LAGGED_BYTES = 2**16
+# The shares of L2 that the chunks in between may take.
+_LAG_SHARES = 0.08, 0.22
 
 
 @dataclass(frozen=True)
@@ -50,24 +56,31 @@ class PerRow:
     reductions: int = 2
     # Vectors as long as a row that every program reads, such as weights.
     shared_vectors: int = 0
+    # Whether it has the "lagged" phase.
+    lags: bool = False
+    flat: Flat | None = None
 
     def spec_fields(self) -> dict[str, Any]:
+        knobs = geometry.KNOBS | {"SPLIT": FLAG, "REALIGN": FLAG}
+        knobs |= geometry.LAG_KNOBS if self.lags else {}
         return {
-            "knobs": {**geometry.KNOBS, "SPLIT": FLAG, "REALIGN": FLAG},
-            "space": lambda problem, device: Space.product(*_rules(self, problem, device)),
+            "knobs": knobs | (geometry.FLAT_KNOBS if self.flat else {}),
+            "space": partial(_space, self),
             "shortlist": partial(_shortlist, self),
-            "default": _default,
+            "default": partial(_default, self),
             "footprint": self.footprint,
             "unsupported": partial(_unsupported, self),
         }
 
     def footprint(self, problem: Problem, config: Config, device: Device) -> Footprint:
+        if self.flat and flat.runs_flat(problem, config):
+            return self.flat.footprint(problem, config, device, self.inputs, self.outputs, 0)
         return _footprint(self, problem, config, device)
 
-    def launches(self, _: Problem, config: Config, device: Device, **given: Any) -> list[Launch]:
-        """The matrices among `given` are those for which the function has a NAME_stride."""
-        names = self.function.arg_names
-        matrices = [each for name, each in given.items() if each and f"{name}_stride" in names]
+    def launches(
+        self, problem: Problem, config: Config, device: Device, **given: Any
+    ) -> list[Launch]:
+        matrices = geometry.matrices(self.function, given)
         first = matrices[0]
         (rows, cols), item, width = first.shape, ITEM_BYTES[first.dtype], tile_width(config)
         align = _realigned_values(matrices) if config["REALIGN"] else 1
@@ -79,12 +92,19 @@ class PerRow:
             # The values that a thread gets from one load.
             "VEC": min(max(align, vec), config.count("BLOCK_N")),
             "ALIGN": align,
+            "lag": None,
         }
+        if self.flat and flat.runs_flat(problem, config, *matrices):
+            return [self.flat.launch(problem, config, device, **arguments)]
         if not config["SPLIT"]:
             arguments |= {"partials": None, "SLOTS": 1, "PHASE": "loop" if chunks > 1 else "single"}
             return [Launch.of(self.function, programs, config, **arguments)]
         arguments["partials"] = geometry.partials(rows, chunks)
         arguments["SLOTS"] = geometry.partial_slots(chunks, config, device)
+        if lag := _lag_rows(problem, config, device):
+            arguments |= {"lag": Varying(lag), "PHASE": "lagged"}
+            main = Launch.of(self.function, (rows + lag) * chunks, config, **arguments)
+            return [lagged.clear_launch(arguments["partials"], device), main]
         launch = partial(Launch.of, self.function, programs * chunks, config, **arguments)
         reducing = [launch(PHASE="partial").minor()] if self.reductions else []
         return [*reducing, launch(PHASE="combine")]
@@ -98,8 +118,20 @@ def _realigned_values(matrices: list[Operand]) -> int:
     return values if alike and first.span % values == 0 else 1
 
 
-def _default(problem: Problem, device: Device) -> Config:
-    return geometry.default_config(problem, device, SPLIT=False, REALIGN=False, num_warps=4)
+def _lag_rows(problem: Problem, config: Config, device: Device) -> int:
+    """LAG counts programs for each SM. Past the last row, there is nothing to stay ahead of."""
+    (rows, cols), lag = problem.shape, config.count("LAG") if "LAG" in config else 0
+    return min(cdiv(lag * device.sms, cdiv(cols, tile_width(config))), rows)
+
+
+def _switched_off(cost: PerRow) -> dict[str, Any]:
+    off: dict[str, Any] = {"LAG": 0} if cost.lags else {}
+    return off | ({"FLAT": False, "programs_per_sm": None} if cost.flat else {})
+
+
+def _default(cost: PerRow, problem: Problem, device: Device) -> Config:
+    knobs = {"SPLIT": False, "REALIGN": False, **_switched_off(cost), "num_warps": 4}
+    return geometry.default_config(problem, device, **knobs)
 
 
 def _unsupported(cost: PerRow, problem: Problem, config: Config, device: Device) -> str | None:
@@ -110,6 +142,12 @@ def _unsupported(cost: PerRow, problem: Problem, config: Config, device: Device)
         return "with EXTRA_N, a row must fill BLOCK_N and fit in BLOCK_N + EXTRA_N, without SPLIT"
     if config["SPLIT"] and config["REALIGN"]:
         return "SPLIT and REALIGN do not go together"
+    if config.get("LAG") and not (config["SPLIT"] and config["BLOCK_M"] == 1):
+        return "LAG needs SPLIT, and a BLOCK_M of 1"
+    if config.get("FLAT"):
+        return flat.unsupported(problem, config)
+    if config.get("programs_per_sm"):
+        return "programs_per_sm is a knob of FLAT"
     if not cost.reductions:
         return None
     if config["SPLIT"] and chunks > MAX_CHUNKS:
@@ -117,6 +155,33 @@ def _unsupported(cost: PerRow, problem: Problem, config: Config, device: Device)
     if config["SPLIT"] and geometry.partials(rows, chunks).size_bytes > MAX_SCRATCH_BYTES:
         return f"SPLIT would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
     return None
+
+
+def _space(cost: PerRow, problem: Problem, device: Device) -> Space:
+    ordinary = Space.product(*_rules(cost, problem, device)).configs
+    return Space.of([*ordinary, *_lagged(cost, problem, device), *_flat(cost, problem, device)])
+
+
+def _flat(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
+    for config in (
+        cost.flat.configs(problem, device, _default(cost, problem, device)) if cost.flat else ()
+    ):
+        yield config
+        yield config.replace(programs_per_sm=None, num_stages=1, maxnreg=None)
+
+
+def _lagged(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
+    (rows, cols), item = problem.shape, problem.item_bytes
+    long = cost.inputs * cols * item >= _MIN_LAGGED_BYTES
+    if not (cost.lags and long and lagged.is_offered(problem, device)):
+        return
+    for warps, vectors, lag in itertools.product((4, 8), (2, 4), (3, 4, 6, 8, 10, 12, 16, 20)):
+        chunk_bytes = 16 * vectors * warps * device.arch.lanes
+        tile = {"BLOCK_N": chunk_bytes // (cost.inputs * item), "num_warps": warps}
+        config = _default(cost, problem, device).replace(**tile, SPLIT=True, LAG=lag)
+        fits = _LAG_SHARES[0] <= lag * device.sms * chunk_bytes / device.l2_bytes <= _LAG_SHARES[1]
+        if fits and 2 * _lag_rows(problem, config, device) <= rows:
+            yield from [config] * (_unsupported(cost, problem, config, device) is None)
 
 
 def _rules(cost: PerRow, problem: Problem, device: Device) -> geometry.Rules:
@@ -159,6 +224,7 @@ def _rules(cost: PerRow, problem: Problem, device: Device) -> geometry.Rules:
         "EXTRA_N": sorted({0, extra}),
         "SPLIT": (False, True) if split else (False,),
         "REALIGN": (False, True) if load_bytes < 16 and rows % align == 0 else (False,),
+        **{name: (value,) for name, value in _switched_off(cost).items()},
         "num_warps": powers_of_2(1, 1024 // lanes),
         "num_stages": (1, 2, 3, 4),
     }
@@ -168,7 +234,7 @@ def _rules(cost: PerRow, problem: Problem, device: Device) -> geometry.Rules:
 def _shortlist(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
     """The configs whose tiles give each thread about 8 to 32 values."""
     knobs, allowed = _rules(cost, problem, device)
-    (rows, cols), default = problem.shape, _default(problem, device)
+    (rows, cols), default = problem.shape, _default(cost, problem, device)
     load_bytes = access_bytes(problem.item_bytes, cols)
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
@@ -283,6 +349,8 @@ def _footprint(cost: PerRow, problem: Problem, config: Config, device: Device) -
     )
     if not config["SPLIT"] or not cost.reductions:
         return main
+    if config.get("LAG"):
+        return lagged.footprint(main, reads, geometry.partials(rows, chunks))
     partial_launch = replace(
         main,
         # The input is read twice, except for what stays in L2 between the launches.

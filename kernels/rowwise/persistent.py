@@ -4,6 +4,7 @@ Persistent programs take blocks of rows in turn, and accumulate the column sums 
 group of programs stores its sums, and a last launch adds them up. There are no atomics, so the
 result is deterministic. PHASE is "single" if the tile covers a row. Otherwise a "partial" launch
 reduces each chunk of each row, and a "combine" launch reads the inputs again and does the rest.
+With LAG, the "lagged" phase does both in one launch, that many steps apart.
 """
 
 import itertools
@@ -22,11 +23,12 @@ from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
 from tunekit.core.kernel import access_bytes
 from tunekit.core.launch import MAX_SCRATCH_BYTES, Launch, Operand, Varying
-from tunekit.core.problem import Problem
+from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.core.space import Count, Space
 from tunekit.kernels._pdl import pdl_wait, supports_pdl
 from tunekit.kernels._register_cap import cap_is_useful, cap_knob, cap_settings
-from tunekit.kernels.rowwise import geometry
+from tunekit.kernels.rowwise import flat, geometry, lagged
+from tunekit.kernels.rowwise.flat import Flat
 from tunekit.kernels.rowwise.geometry import MAX_CHUNKS, tile_width
 from tunekit.model.resources import can_pipeline
 
@@ -35,6 +37,21 @@ _REDUCE_WARPS = 8
 _REGISTERS_PER_ELEMENT = 5
 # Past this many columns, a row and its column sums no longer fit in registers together.
 _MAX_SINGLE_PASS_COLS = 8192
+
+
+@triton.jit
+def steps(rows: tl.tensor, lag: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Those of all the groups together."""
+    return tl.cdiv(rows, BLOCK_M) if lag is None else rows + lag
+
+
+@triton.jit
+def row_indices(
+    step: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr, PHASE: tl.constexpr
+) -> tl.tensor:
+    # The first launch runs backwards, so that the second finds its first rows in L2.
+    block = tl.cdiv(rows, BLOCK_M) - 1 - step if PHASE == "partial" else step
+    return tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
 
 
 @triton.jit
@@ -79,13 +96,18 @@ class Persistent:
     sums: int = 2
     # Whether it ends with `tiles.column_sum`, and not with `tl.sum`.
     dot_sums: bool = False
+    # Whether it has the "lagged" phase.
+    lags: bool = False
+    flat: Flat | None = None
 
     def spec_fields(self) -> dict[str, Any]:
+        knobs = geometry.KNOBS | (geometry.LAG_KNOBS if self.lags else {})
+        knobs |= geometry.FLAT_KNOBS if self.flat else {}
         return {
-            "knobs": {**geometry.KNOBS, "programs_per_sm": Count(1, 32)},
-            "space": lambda problem, device: Space.product(*_rules(problem, device)),
+            "knobs": knobs | {"programs_per_sm": Count(1, 32)},
+            "space": partial(_space, self),
             "shortlist": partial(_shortlist, self),
-            "default": _default,
+            "default": partial(_default, self),
             "footprint": partial(_footprint, self),
             "unsupported": _unsupported,
         }
@@ -96,23 +118,36 @@ class Persistent:
         """A gradient that is missing from `given` is not written."""
         rows, cols = problem.shape[0], given.get("cols", problem.shape[1])
         groups, chunks = _grid(problem, config, device)
+        matrices = geometry.matrices(self.function, given)
+        is_flat = self.flat and flat.runs_flat(problem, config, *matrices, given["dx"])
+        groups = flat.programs(problem, config, device) if is_flat else groups
         grads = {name: given.get(name) for name in ("dweight", "dbias")}
-        sums = column_sums(groups, self.num_grads, cols) if any(grads.values()) else None
+        sums = _column_sums(groups, self.num_grads, cols) if any(grads.values()) else None
         arguments = geometry.common_arguments(given, rows, config, device) | {
             "cols": cols,
             "partials": geometry.partials(rows, chunks) if chunks > 1 else None,
             "sums": sums,
             "SLOTS": geometry.partial_slots(chunks, config, device),
+            "lag": None,
+            "PREFETCH": False,
         }
         launch = partial(Launch.of, self.function, groups * chunks, config, **arguments)
-        plan = [launch(PHASE="partial", sums=None).minor()] if chunks > 1 else []
-        plan.append(launch(PHASE="combine" if chunks > 1 else "single"))
-        if sums:
-            plan.append(reduce_launch(sums, cols, device, **grads))
-        return plan
+        if self.flat and is_flat:
+            plan = [self.flat.launch(problem, config, device, **arguments)]
+        elif config.get("LAG"):
+            widths = (access_bytes(ITEM_BYTES[m.dtype], cols, m.strides[0]) for m in matrices)
+            wide = min(*widths, *(m.align_bytes for m in matrices)) == 16
+            own = {"lag": Varying(config.count("LAG") * groups), "PHASE": "lagged"}
+            main = launch(**own, PREFETCH=wide and supports_pdl(device))
+            plan = [lagged.clear_launch(arguments["partials"], device), main]
+        elif chunks > 1:
+            plan = [launch(PHASE="partial", sums=None).minor(), launch(PHASE="combine")]
+        else:
+            plan = [launch(PHASE="single")]
+        return [*plan, _reduce_launch(sums, cols, device, **grads)] if sums else plan
 
 
-def reduce_launch(
+def _reduce_launch(
     sums: Operand, cols: int, device: Device, dweight: Operand | None, dbias: Operand | None
 ) -> Launch:
     """`cols` may be `Fixed`, so that the masks fold away."""
@@ -140,7 +175,7 @@ def _grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
     return min(groups, cdiv(rows, config.count("BLOCK_M"))), chunks
 
 
-def column_sums(groups: int, num_grads: int, cols: int) -> Operand:
+def _column_sums(groups: int, num_grads: int, cols: int) -> Operand:
     return Operand.dense("sums", (groups, num_grads, cols), "float32", "scratch")
 
 
@@ -150,8 +185,13 @@ def _reduce_tile(cols: int) -> tuple[int, int]:
     return 4096 // block_n, block_n
 
 
-def _default(problem: Problem, device: Device) -> Config:
-    return geometry.default_config(problem, device, programs_per_sm=1, num_warps=8)
+def _switched_off(cost: Persistent) -> dict[str, Any]:
+    return ({"LAG": 0} if cost.lags else {}) | ({"FLAT": False} if cost.flat else {})
+
+
+def _default(cost: Persistent, problem: Problem, device: Device) -> Config:
+    knobs = {**_switched_off(cost), "programs_per_sm": 1, "num_warps": 8}
+    return geometry.default_config(problem, device, **knobs)
 
 
 def _unsupported(problem: Problem, config: Config, device: Device) -> str | None:
@@ -159,15 +199,50 @@ def _unsupported(problem: Problem, config: Config, device: Device) -> str | None
     groups, chunks = _grid(problem, config, device)
     if config["EXTRA_N"] and (chunks > 1 or cols < config.count("BLOCK_N")):
         return "with EXTRA_N, a row must fill BLOCK_N and fit in BLOCK_N + EXTRA_N"
+    if config.get("FLAT"):
+        return flat.unsupported(problem, config)
+    if config.get("LAG") and (chunks == 1 or config["BLOCK_M"] != 1):
+        return "LAG needs a row of several chunks, and a BLOCK_M of 1"
     if chunks > MAX_CHUNKS:
         return f"a row has at most {MAX_CHUNKS} chunks; raise BLOCK_N"
     partials_bytes = geometry.partials(rows, chunks).size_bytes if chunks > 1 else 0
-    if column_sums(groups, 2, cols).size_bytes + partials_bytes > MAX_SCRATCH_BYTES:
+    if _column_sums(groups, 2, cols).size_bytes + partials_bytes > MAX_SCRATCH_BYTES:
         return f"it would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
     return None
 
 
-def _rules(problem: Problem, device: Device) -> geometry.Rules:
+def _space(cost: Persistent, problem: Problem, device: Device) -> Space:
+    ordinary = Space.product(*_rules(cost, problem, device)).configs
+    return Space.of([*ordinary, *_lagged(cost, problem, device), *_flat(cost, problem, device)])
+
+
+def _flat(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
+    if cost.flat:
+        yield from cost.flat.configs(problem, device, _default(cost, problem, device))
+
+
+def _lagged(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
+    """Each has a cap on registers that keeps all its programs resident, or it would be slow."""
+    (rows, cols), arch = problem.shape, device.arch
+    if not (cost.lags and cols >= _MAX_SINGLE_PASS_COLS and lagged.is_offered(problem, device)):
+        return
+    sizes = (16, 128), (16, 168), (32, 168), (32, 255)
+    for warps, (values, cap), lag in itertools.product((2, 4, 8), sizes, (1, 2)):
+        threads = warps * arch.lanes
+        config = _default(cost, problem, device).replace(
+            BLOCK_N=threads * values,
+            LAG=lag,
+            programs_per_sm=arch.register_file // (threads * cap),
+            num_warps=warps,
+            maxnreg=cap,
+        )
+        groups, chunks = _grid(problem, config, device)
+        resident = groups * chunks <= device.sms * config.count("programs_per_sm")
+        if resident and rows >= 4 * groups and _unsupported(problem, config, device) is None:
+            yield config
+
+
+def _rules(cost: Persistent, problem: Problem, device: Device) -> geometry.Rules:
     rows, cols = problem.shape
     padded, lanes = next_power_of_2(cols), device.arch.lanes
     pipelined = can_pipeline(device.arch, access_bytes(problem.item_bytes, cols))
@@ -199,6 +274,7 @@ def _rules(problem: Problem, device: Device) -> geometry.Rules:
         "BLOCK_M": powers_of_2(1, min(next_power_of_2(rows), 64)),
         "BLOCK_N": [width for width in widths if width],
         "EXTRA_N": sorted({0, geometry.extra_width(cols)}),
+        **{name: (value,) for name, value in _switched_off(cost).items()},
         # With no pipeline, only occupancy hides load latency, so every program that fits counts.
         "programs_per_sm": (1, 2, 4, 8) if pipelined else (1, 2, 3, 4, 5, 6, 8, 12, 16),
         "num_warps": powers_of_2(1, 1024 // lanes),
@@ -209,7 +285,7 @@ def _rules(problem: Problem, device: Device) -> geometry.Rules:
 
 def _shortlist(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
     """Tiles of 8 to 32 values for each thread, on just enough programs to saturate DRAM."""
-    knobs, allowed = _rules(problem, device)
+    knobs, allowed = _rules(cost, problem, device)
     rows, cols = problem.shape
     load_bytes = access_bytes(problem.item_bytes, cols)
     pipelined = can_pipeline(device.arch, load_bytes)
@@ -222,7 +298,7 @@ def _shortlist(cost: Persistent, problem: Problem, device: Device) -> Iterator[C
         widths += [(n, 0) for n in knobs["BLOCK_N"]]
     elif pipelined or not widths:
         widths.append((next_power_of_2(cols), 0))
-    default, tallest = _default(problem, device), knobs["BLOCK_M"][-1]
+    default, tallest = _default(cost, problem, device), knobs["BLOCK_M"][-1]
     for (block_n, extra), block_m in itertools.product(widths, knobs["BLOCK_M"]):
         values = block_m * (block_n + extra)
         counts = [n for n in knobs["programs_per_sm"] if low <= n * values <= high][:3]
@@ -271,6 +347,9 @@ def _converted_columns(config: Config, vec: int, device: Device) -> int:
 
 def _footprint(cost: Persistent, problem: Problem, config: Config, device: Device) -> Footprint:
     (rows, cols), item, grads = problem.shape, problem.item_bytes, cost.num_grads
+    if cost.flat and flat.runs_flat(problem, config):
+        main = cost.flat.footprint(problem, config, device, cost.inputs, 1, grads)
+        return replace(main, minor=(_reduce_footprint(cols, main.programs, grads, item),))
     block_m, block_n = config.count("BLOCK_M"), tile_width(config)
     groups, chunks = _grid(problem, config, device)
     inputs, matrices = cost.inputs, cost.inputs + 1
@@ -313,6 +392,9 @@ def _footprint(cost: Persistent, problem: Problem, config: Config, device: Devic
     last = _reduce_footprint(cols, groups, grads, item)
     if chunks == 1:
         return replace(main, minor=(last,))
+    if config.get("LAG"):
+        both = lagged.footprint(main, inputs * elements // vec, geometry.partials(rows, chunks))
+        return replace(both, minor=(*both.minor, last))
     first = replace(main, dram_bytes=inputs * rows * cols * item, tile_store_bytes=8 * steps)
     # The row means arrive in the layout of the partial results, and the tile is converted to it.
     # Triton 3.9 avoids that for a single row, and where each thread has only one load.

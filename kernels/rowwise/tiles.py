@@ -24,7 +24,7 @@ def locate(
     if ALIGN > 1:
         pad = pid % ALIGN * (stride % ALIGN) % ALIGN
     chunks = tl.cdiv(cols + pad, BLOCK_N)
-    if PHASE == "partial" or PHASE == "combine":
+    if PHASE != "single" and PHASE != "loop":
         pid, chunk = pid // chunks, pid % chunks
     # A program takes every ALIGN-th row, because those rows are misaligned by the same amount.
     first = (pid // ALIGN).to(tl.int64) * BLOCK_M
@@ -33,11 +33,16 @@ def locate(
 
 
 @triton.jit
+def chunk_offsets(chunk: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return chunk * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+
+
+@triton.jit
 def col_offsets(
     chunk: tl.tensor, cols: tl.tensor, BLOCK_N: tl.constexpr, EXTRA_N: tl.constexpr
 ) -> tl.tensor:
     """A chunk's column offsets, in one or two pieces: 577 columns take 512 + 128, not 1024."""
-    offs = chunk * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    offs = chunk_offsets(chunk, BLOCK_N)
     if EXTRA_N:
         # The first piece is always full, so the compiler can drop its masks.
         tl.assume(cols >= BLOCK_N)
@@ -119,24 +124,25 @@ def store(
 
 @triton.jit
 def store_partials(
-    partials: tl.tensor, pair: tl.tensor, tile: tl.tensor, chunk: tl.tensor, chunks: tl.tensor
+    partials: tl.tensor, results: tl.tensor, tile: tl.tensor, chunk: tl.tensor, chunks: tl.tensor
 ) -> None:
-    """Store a pair of partial results for one chunk of each row, for the "combine" launch."""
+    """Store up to three partial results for one chunk of each row, for the "combine" launch."""
     row, _, rows, _ = tile
-    ptrs = partials + 2 * row * chunks + chunk
-    tl.store(ptrs, pair[0], row < rows)
-    tl.store(ptrs + chunks, pair[1], row < rows)
+    for i in tl.static_range(len(results)):
+        tl.store(partials + (row * len(results) + i) * chunks + chunk, results[i], row < rows)
 
 
 @triton.jit
 def load_partials(
-    partials: tl.tensor, tile: tl.tensor, chunks: tl.tensor, SLOTS: tl.constexpr, PAD: tl.constexpr
+    partials: tl.tensor, tile: tl.tensor, chunks: tl.tensor, SLOTS: tl.constexpr, PADS: tl.constexpr
 ) -> tl.tensor:
-    """Load every chunk's pair of partial results. Slots past the last chunk get (PAD, 0)."""
+    """Load every chunk's partial results. Slots past the last chunk get PADS."""
     row, _, rows, _ = tile
-    offs = tl.arange(0, SLOTS)[None, :]
-    ptrs, mask = partials + 2 * row * chunks + offs, (row < rows) & (offs < chunks)
-    return tl.load(ptrs, mask, PAD), tl.load(ptrs + chunks, mask, 0.0)
+    offs, found = tl.arange(0, SLOTS)[None, :], ()
+    ptrs, mask = partials + row * len(PADS) * chunks + offs, (row < rows) & (offs < chunks)
+    for i in tl.static_range(len(PADS)):
+        found += (tl.load(ptrs + i * chunks, mask, PADS[i]),)  # type: ignore[assignment]
+    return found
 
 
 @triton.jit

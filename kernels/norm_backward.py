@@ -1,0 +1,223 @@
+"""The gradients of layer normalization, computed in fp32. They are memory-bound.
+
+With xhat = (x - mean) * rstd and wdy = weight * dy:
+
+    dx = rstd * (wdy - mean(wdy) - xhat * mean(wdy * xhat))    along each row
+    dweight = sum(dy * xhat),  dbias = sum(dy)                 down each column
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+from tunekit.core.launch import Operand
+from tunekit.core.problem import Problem
+from tunekit.kernels import rowwise
+from tunekit.kernels._pdl import pdl_wait
+from tunekit.kernels.norm import EPS, Outputs
+from tunekit.kernels.rowwise import lagged, matrix, persistent, runs, tiles, vector
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def reference_backward(
+    problem: Problem, dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor"
+) -> Outputs:
+    import torch
+
+    # On the CPU, torch needs the statistics in the input's dtype.
+    mean, rstd = (stats if x.is_cuda else stats.to(x.dtype))[..., None]
+    backward = torch.ops.aten.native_layer_norm_backward
+    # torch reads only the shape and dtype of the bias, so the weight stands in for it.
+    dx, dweight, dbias = backward(dy, x, x.shape[-1:], mean, rstd, weight, weight, [True] * 3)
+    return {"dx": dx, "dweight": dweight, "dbias": dbias}
+
+
+def liger_backward(
+    problem: Problem, dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor"
+) -> Outputs:
+    grads = rowwise.liger("layer_norm").layer_norm_backward(dy, x, weight, weight, *stats)
+    return dict(zip(("dx", "dweight", "dbias"), grads, strict=True))
+
+
+def prepare_backward(dy: "Tensor", x: "Tensor", weight: "Tensor", stats: "Tensor") -> None:
+    wide = x.float()
+    stats[0], stats[1] = wide.mean(-1), (wide.var(-1, correction=0) + EPS).rsqrt()
+
+
+@triton.jit
+def _init(offs: tl.tensor, weight: tl.tensor, cols: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """The state that a program carries for one piece: (offs, weight, dweight, dbias)."""
+    if weight is None:
+        w = tl.full(offs.shape, 1.0, tl.float32)
+    else:
+        w = tl.load(weight + offs, offs < cols, 0.0).to(tl.float32)
+    zeros = tl.zeros((BLOCK_M, offs.shape[1]), tl.float32)
+    return offs, w, zeros, zeros
+
+
+@triton.jit
+def _accumulate(
+    state: tl.tensor, dy: tl.tensor, x: tl.tensor, mean: tl.tensor, rstd: tl.tensor, edge: tl.tensor
+) -> tl.tensor:
+    """Load one piece of some rows. Returns wdy, xhat, and the state with these rows added."""
+    offs, w, dweight, dbias = state
+    row_mask, cols = edge
+    # Padding gets a gradient of zero, so it adds nothing to any sum.
+    grad = tl.load(dy + offs, row_mask & (offs < cols), 0.0).to(tl.float32)
+    xhat = (tl.load(x + offs, row_mask & (offs < cols), 0.0).to(tl.float32) - mean) * rstd
+    return grad * w, xhat, (offs, w, dweight + grad * xhat, dbias + grad)
+
+
+@triton.jit
+def _reduce_chunk(
+    inputs: tl.tensor, tile: tl.tensor, chunk: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """c1 and c2. `inputs` are (dy, its stride, x, its stride, weight, stats)."""
+    row, _, rows, cols = tile
+    mean, rstd = [tl.load(inputs[5] + start + row, row < rows, 0.0) for start in (0, rows)]
+    dy_rows, x_rows = inputs[0] + row * inputs[1], inputs[2] + row * inputs[3]
+    state = _init(tiles.chunk_offsets(chunk, BLOCK_N), inputs[4], cols, 1)
+    wdy, xhat, _ = _accumulate(state, dy_rows, x_rows, mean, rstd, (row < rows, cols))
+    return tiles.row_sum((tl.join(wdy, wdy * xhat),)).split()
+
+
+@triton.jit
+def layernorm_backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    stats: tl.tensor,
+    dx: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    lag: tl.tensor,
+    dy_stride: tl.tensor,
+    x_stride: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    EXTRA_N: tl.constexpr,
+    PHASE: tl.constexpr,
+    SLOTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    STAGES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    chunks = 1 if PHASE == "single" else tl.cdiv(cols, BLOCK_N)
+    group, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
+    pdl_wait(USE_PDL)
+    offsets = tiles.col_offsets(chunk, cols, BLOCK_N, EXTRA_N)
+    states = [_init(offs, weight, cols, BLOCK_M) for offs in offsets]
+
+    groups = tl.num_programs(0) // chunks
+    for step in tl.range(group, persistent.steps(rows, lag, BLOCK_M), groups, num_stages=STAGES):
+        ahead = persistent.row_indices(step, rows, BLOCK_M, PHASE)
+        row = lagged.behind(ahead, lag, rows)
+        tile, mask = (row, 0, rows, cols), row < rows
+        if PREFETCH:
+            lagged.prefetch(dy, dy_stride, ahead + groups, tile, chunk, BLOCK_N)
+            lagged.prefetch(x, x_stride, ahead + groups, tile, chunk, BLOCK_N)
+        if PHASE == "lagged":
+            inputs = dy, dy_stride, x, x_stride, weight, stats
+            found = lagged.exchange(
+                _reduce_chunk, inputs, partials, ahead, tile, chunk, BLOCK_N, SLOTS, (0.0, 0.0)
+            )
+        mean, rstd = tl.load(stats + row, mask, 0.0), tl.load(stats + rows + row, mask, 0.0)
+        dy_rows, x_rows = dy + row * dy_stride, x + row * x_stride
+        pieces = [_accumulate(s, dy_rows, x_rows, mean, rstd, (mask, cols)) for s in states]
+        states = [p[2] for p in pieces]
+
+        # c1 = sum(wdy) and c2 = sum(wdy * xhat) are reduced as one tensor, to share barriers.
+        if PHASE == "combine":
+            found = tiles.load_partials(partials, tile, chunks, SLOTS, (0.0, 0.0))
+        if PHASE == "combine" or PHASE == "lagged":
+            c1, c2 = tiles.row_sum((tl.join(*found),)).split()
+        else:
+            c1, c2 = tiles.row_sum([tl.join(p[0], p[0] * p[1]) for p in pieces]).split()
+        if PHASE == "partial":
+            tiles.store_partials(partials, (c1, c2), tile, chunk, chunks)
+        else:
+            for i in tl.static_range(len(pieces)):
+                result = (pieces[i][0] - c1 / cols - pieces[i][1] * (c2 / cols)) * rstd
+                tl.store(dx + row * cols + states[i][0], result, mask & (states[i][0] < cols))
+
+    if sums is not None:
+        sums += 2 * group.to(tl.int64) * cols
+        for piece in tl.static_range(len(states)):
+            col, _, dweight, dbias = states[piece]
+            tl.store(sums + col, tl.sum(dweight, 0, keep_dims=True), col < cols)
+            tl.store(sums + cols + col, tl.sum(dbias, 0, keep_dims=True), col < cols)
+
+
+@triton.jit
+def layernorm_backward_flat(
+    dy: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    stats: tl.tensor,
+    dx: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    RUN: tl.constexpr,
+    STAGES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(rows, RUN[1])
+    pdl_wait(USE_PDL)
+    w = runs.load_vector(weight, 1.0, RUN)
+    zeros = tl.zeros((RUN[0] // 8, 8), tl.float32)
+    dweight, dbias = zeros, zeros
+    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=STAGES):
+        grad, values = (
+            runs.load(dy, block, rows, RUN).to(tl.float32),
+            runs.load(x, block, rows, RUN),
+        )
+        row, mask = runs.row_indices(block, rows, RUN)
+        mean, rstd = tl.load(stats + row, mask, 0.0), tl.load(stats + rows + row, mask, 0.0)
+        wdy, diffs = runs.by_row(grad * w, 0.0, RUN), runs.by_row(values, 0.0, RUN) - mean[None, :]
+        c1, c2 = [tl.sum(terms, 0) * (1 / RUN[2]) for terms in (wdy, wdy * diffs)]
+        means, rstds = runs.spread_pair(mean, rstd, RUN)
+        c1s, c2s = runs.spread_pair(c1 * rstd, c2 * rstd * rstd, RUN)
+        xhat = (values - means) * rstds
+        runs.store(dx, grad * w * rstds - c1s - xhat * c2s, block, rows, RUN)
+        dweight, dbias = dweight + grad * xhat, dbias + grad
+
+    if sums is not None:
+        runs.store_column_sums(sums + 2 * tl.program_id(0) * RUN[2], dweight, RUN)
+        runs.store_column_sums(sums + (2 * tl.program_id(0) + 1) * RUN[2], dbias, RUN)
+
+
+_BACKWARD = rowwise.Persistent(
+    layernorm_backward,
+    vector_ops=13,
+    num_grads=2,
+    flat=rowwise.Flat(layernorm_backward_flat, 40, 6.5),
+    lags=True,
+)
+
+KERNELS = (
+    rowwise.kernel(
+        name="layernorm_backward",
+        schedule=_BACKWARD,
+        operands=[
+            matrix("dy"),
+            matrix("x"),
+            vector("weight"),
+            lambda problem: Operand.dense("stats", (2, problem.shape[0]), "float32"),
+            matrix("dx", "output"),
+            vector("dweight", "output"),
+            vector("dbias", "output"),
+        ],
+        flops=13,
+        launches=partial(_BACKWARD.launches, weight=None),
+        prepare=prepare_backward,
+        reference=reference_backward,
+        limits=rowwise.memory_limit("dy", "x", out="dx"),
+        peers={"liger": liger_backward},
+    ),
+)

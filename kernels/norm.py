@@ -294,8 +294,10 @@ def norm_flat(
             runs.store(h, values, block, rows, RUN)
         diffs = runs.by_row(values, 0.0, RUN)
         if not RMS:
-            # Similar 16-bit values add up exactly, so an exact quotient needs no shift.
-            mean = tl.div_rn(tl.sum(diffs, 0), 1.0 * RUN[2])
+            # Similar 16-bit values add up exactly, so a refined quotient needs no shift.
+            row_sum = tl.sum(diffs, 0)
+            mean = row_sum * (1 / RUN[2])
+            mean += tl.fma(mean, -1.0 * RUN[2], row_sum) * (1 / RUN[2])
             diffs = tl.where(runs.col_mask(RUN), diffs - mean[None, :], 0.0)
         rstd = tl.rsqrt(tl.sum(diffs * diffs, 0) * (1 / RUN[2]) + eps)
         if RMS:
@@ -363,7 +365,12 @@ def launches(
 
 
 _FORWARD = rowwise.PerRow(
-    norm, vector_ops=10, sums=3, shared_vectors=2, lags=True, flat=rowwise.Flat(norm_flat, 24, 4.5)
+    norm,
+    vector_ops=10,
+    sums=3,
+    shared_vectors=2,
+    lags=True,
+    flat=rowwise.Flat(norm_flat, instructions=23, registers=4.5),
 )
 
 KERNELS = (

@@ -60,29 +60,40 @@ def _init(offs: tl.tensor, weight: tl.tensor, cols: tl.tensor, BLOCK_M: tl.const
 
 
 @triton.jit
-def _accumulate(
-    state: tl.tensor, dy: tl.tensor, x: tl.tensor, mean: tl.tensor, rstd: tl.tensor, edge: tl.tensor
-) -> tl.tensor:
-    """Load one piece of some rows. Returns wdy, xhat, and the state with these rows added."""
+def _load(inputs: tl.tensor, offs: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """dy and x, from `inputs` that start with each matrix and its stride."""
+    grad = persistent.load(inputs[0], inputs[1], offs, tile)
+    return grad, persistent.load(inputs[2], inputs[3], offs, tile)
+
+
+@triton.jit
+def _load_stats(stats: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    row, _, rows, _ = tile
+    return tl.load(stats + row, row < rows, 0.0), tl.load(stats + rows + row, row < rows, 0.0)
+
+
+@triton.jit
+def _accumulate(state: tl.tensor, loaded: tl.tensor, mean: tl.tensor, rstd: tl.tensor) -> tl.tensor:
+    """For one piece of some rows: wdy, xhat, and the state with these rows added."""
     offs, w, dweight, dbias = state
-    row_mask, cols = edge
-    # Padding gets a gradient of zero, so it adds nothing to any sum.
-    grad = tl.load(dy + offs, row_mask & (offs < cols), 0.0).to(tl.float32)
-    xhat = (tl.load(x + offs, row_mask & (offs < cols), 0.0).to(tl.float32) - mean) * rstd
+    grad, xhat = loaded[0].to(tl.float32), (loaded[1] - mean) * rstd
     return grad * w, xhat, (offs, w, dweight + grad * xhat, dbias + grad)
+
+
+@triton.jit
+def _reduce(pieces: tl.tensor) -> tl.tensor:
+    """c1 = sum(wdy) and c2 = sum(wdy * xhat), reduced as one tensor to share barriers."""
+    return tiles.row_sum([tl.join(p[0], p[0] * p[1]) for p in pieces]).split()
 
 
 @triton.jit
 def _reduce_chunk(
     inputs: tl.tensor, tile: tl.tensor, chunk: tl.tensor, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """c1 and c2. `inputs` are (dy, its stride, x, its stride, weight, stats)."""
-    row, _, rows, cols = tile
-    mean, rstd = [tl.load(inputs[5] + start + row, row < rows, 0.0) for start in (0, rows)]
-    dy_rows, x_rows = inputs[0] + row * inputs[1], inputs[2] + row * inputs[3]
-    state = _init(tiles.chunk_offsets(chunk, BLOCK_N), inputs[4], cols, 1)
-    wdy, xhat, _ = _accumulate(state, dy_rows, x_rows, mean, rstd, (row < rows, cols))
-    return tiles.row_sum((tl.join(wdy, wdy * xhat),)).split()
+    """`inputs` end with the weight and the statistics."""
+    offs = tiles.chunk_offsets(chunk, BLOCK_N)
+    loaded, stats = _load(inputs, offs, tile), _load_stats(inputs[5], tile)
+    return _reduce((_accumulate(_init(offs, inputs[4], tile[3], 1), loaded, *stats),))
 
 
 @triton.jit
@@ -114,7 +125,7 @@ def layernorm_backward(
     offsets = tiles.col_offsets(chunk, cols, BLOCK_N, EXTRA_N)
     states = [_init(offs, weight, cols, BLOCK_M) for offs in offsets]
 
-    groups = tl.num_programs(0) // chunks
+    groups, inputs = tl.num_programs(0) // chunks, (dy, dy_stride, x, x_stride, weight, stats)
     for step in tl.range(group, persistent.steps(rows, lag, BLOCK_M), groups, num_stages=STAGES):
         ahead = persistent.row_indices(step, rows, BLOCK_M, PHASE)
         row = lagged.behind(ahead, lag, rows)
@@ -122,23 +133,23 @@ def layernorm_backward(
         if PREFETCH:
             lagged.prefetch(dy, dy_stride, ahead + groups, tile, chunk, BLOCK_N)
             lagged.prefetch(x, x_stride, ahead + groups, tile, chunk, BLOCK_N)
+        mean, rstd = _load_stats(stats, tile)
+        loaded = [(s, _load(inputs, s[0], tile)) for s in states]
         if PHASE == "lagged":
-            inputs = dy, dy_stride, x, x_stride, weight, stats
             found = lagged.exchange(
                 _reduce_chunk, inputs, partials, ahead, tile, chunk, BLOCK_N, SLOTS, (0.0, 0.0)
             )
-        mean, rstd = tl.load(stats + row, mask, 0.0), tl.load(stats + rows + row, mask, 0.0)
-        dy_rows, x_rows = dy + row * dy_stride, x + row * x_stride
-        pieces = [_accumulate(s, dy_rows, x_rows, mean, rstd, (mask, cols)) for s in states]
+        pieces = [_accumulate(each[0], each[1], mean, rstd) for each in loaded]
         states = [p[2] for p in pieces]
 
-        # c1 = sum(wdy) and c2 = sum(wdy * xhat) are reduced as one tensor, to share barriers.
         if PHASE == "combine":
-            found = tiles.load_partials(partials, tile, chunks, SLOTS, (0.0, 0.0))
-        if PHASE == "combine" or PHASE == "lagged":
-            c1, c2 = tiles.row_sum((tl.join(*found),)).split()
+            c1, c2 = persistent.total(
+                tiles.load_partials(partials, tile, chunks, SLOTS, (0.0, 0.0))
+            )
+        elif PHASE == "lagged":
+            c1, c2 = lagged.scalars(persistent.total(found))
         else:
-            c1, c2 = tiles.row_sum([tl.join(p[0], p[0] * p[1]) for p in pieces]).split()
+            c1, c2 = _reduce(pieces)
         if PHASE == "partial":
             tiles.store_partials(partials, (c1, c2), tile, chunk, chunks)
         else:
@@ -196,7 +207,7 @@ _BACKWARD = rowwise.Persistent(
     layernorm_backward,
     vector_ops=13,
     num_grads=2,
-    flat=rowwise.Flat(layernorm_backward_flat, 40, 6.5),
+    flat=rowwise.Flat(layernorm_backward_flat, instructions=40, registers=7),
     lags=True,
 )
 

@@ -115,15 +115,20 @@ def _init(
 
 
 @triton.jit
-def _load(matrix: tl.tensor, stride: tl.tensor, offs: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """Padding is zero, so it adds nothing to any sum."""
-    row, _, rows, cols = tile
-    return tl.load(matrix + row * stride + offs, (row < rows) & (offs < cols), 0.0).to(tl.float32)
+def _load(inputs: tl.tensor, state: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """A piece: (state, dy, h). `inputs` start with each matrix and its stride."""
+    grad = persistent.load(inputs[0], inputs[1], state[0], tile)
+    return state, grad, persistent.load(inputs[2], inputs[3], state[0], tile)
+
+
+@triton.jit
+def _widen(pieces: tl.tensor) -> tl.tensor:
+    return [(p[0], p[1].to(tl.float32), p[2].to(tl.float32)) for p in pieces]
 
 
 @triton.jit
 def _reduce(pieces: tl.tensor) -> tl.tensor:
-    """sum(h^2) and sum(wdy * h), from pieces of (state, dy, h). They share their barriers."""
+    """sum(h^2) and sum(wdy * h), reduced as one tensor to share barriers."""
     return tiles.row_sum([tl.join(p[2] * p[2], p[1] * p[0][1] * p[2]) for p in pieces]).split()
 
 
@@ -131,10 +136,9 @@ def _reduce(pieces: tl.tensor) -> tl.tensor:
 def _reduce_chunk(
     inputs: tl.tensor, tile: tl.tensor, chunk: tl.tensor, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """`inputs` are (dy, its stride, h, its stride, weight, OFFSET)."""
-    offs = tiles.chunk_offsets(chunk, BLOCK_N)
-    grad, values = _load(inputs[0], inputs[1], offs, tile), _load(inputs[2], inputs[3], offs, tile)
-    return _reduce(((_init(offs, inputs[4], tile[3], 1, inputs[5]), grad, values),))
+    """`inputs` end with the weight and OFFSET."""
+    state = _init(tiles.chunk_offsets(chunk, BLOCK_N), inputs[4], tile[3], 1, inputs[5])
+    return _reduce(_widen((_load(inputs, state, tile),)))
 
 
 @triton.jit
@@ -179,6 +183,9 @@ def rms_norm_backward(
             lagged.prefetch(h, h_stride, ahead + groups, tile, chunk, BLOCK_N)
             if dh is not None:
                 lagged.prefetch(dh, dh_stride, row + groups, tile, chunk, BLOCK_N)
+        pieces = [_load((dy, dy_stride, h, h_stride), state, tile) for state in states]
+        if dh is not None and PHASE != "partial":
+            skips = [persistent.load(dh, dh_stride, offs, tile) for offs in offsets]
         if PHASE == "lagged":
             found = lagged.exchange(
                 _reduce_chunk,
@@ -191,17 +198,14 @@ def rms_norm_backward(
                 SLOTS,
                 (0.0, 0.0),
             )
-        # Each piece is (state, dy, h).
-        pieces = [
-            (s, _load(dy, dy_stride, s[0], tile), _load(h, h_stride, s[0], tile)) for s in states
-        ]
-        if dh is not None and PHASE != "partial":
-            skips = [_load(dh, dh_stride, offs, tile) for offs in offsets]
+        pieces = _widen(pieces)
 
         if PHASE == "combine":
-            found = tiles.load_partials(partials, tile, chunks, SLOTS, (0.0, 0.0))
-        if PHASE == "combine" or PHASE == "lagged":
-            square, dot = tiles.row_sum((tl.join(*found),)).split()
+            square, dot = persistent.total(
+                tiles.load_partials(partials, tile, chunks, SLOTS, (0.0, 0.0))
+            )
+        elif PHASE == "lagged":
+            square, dot = lagged.scalars(persistent.total(found))
         else:
             square, dot = _reduce(pieces)
         if PHASE == "partial":
@@ -279,11 +283,20 @@ def _launches_backward(
 
 _forward = partial(rowwise.PerRow, norm.norm, sums=1, reductions=1, shared_vectors=1, lags=True)
 _backward = partial(rowwise.Persistent, rms_norm_backward, num_grads=1, dot_sums=True, lags=True)
-_FORWARD = _forward(vector_ops=6, flat=rowwise.Flat(norm.norm_flat, 20, 3.2))
-_ADD = _forward(vector_ops=10, inputs=2, outputs=2, flat=rowwise.Flat(norm.norm_flat, 24, 3.5))
-_BACKWARD = _backward(vector_ops=11, flat=rowwise.Flat(rms_norm_backward_flat, 30, 6))
+_FORWARD = _forward(vector_ops=6, flat=rowwise.Flat(norm.norm_flat, instructions=20, registers=3.2))
+_ADD = _forward(
+    vector_ops=10,
+    inputs=2,
+    outputs=2,
+    flat=rowwise.Flat(norm.norm_flat, instructions=24, registers=3.5),
+)
+_BACKWARD = _backward(
+    vector_ops=11, flat=rowwise.Flat(rms_norm_backward_flat, instructions=30, registers=6)
+)
 _ADD_BACKWARD = _backward(
-    vector_ops=13, inputs=3, flat=rowwise.Flat(rms_norm_backward_flat, 33, 6.5)
+    vector_ops=13,
+    inputs=3,
+    flat=rowwise.Flat(rms_norm_backward_flat, instructions=33, registers=6.5),
 )
 # 8192 tokens of Llama 3.2 1B and of Qwen3 0.6B, which also normalizes each head of q and of k.
 _HIDDEN = rowwise.suite((8192, 2048), (8192, 1024))

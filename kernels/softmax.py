@@ -256,7 +256,10 @@ KERNELS = (
     rowwise.kernel(
         name="softmax",
         schedule=rowwise.PerRow(
-            softmax, vector_ops=8, lags=True, flat=rowwise.Flat(softmax_flat, 23, 2)
+            softmax,
+            vector_ops=8,
+            lags=True,
+            flat=rowwise.Flat(softmax_flat, instructions=21, registers=2, vectors=False),
         ),
         operands=[matrix("x"), matrix("y", "output")],
         flops=5,

@@ -149,13 +149,11 @@ def _extra_n_values(
     """The values of EXTRA_N. The accumulators must still fit."""
     if block_n > 128 or block_m * block_n > 128 * 32 * warps or problem.shape[1] <= block_n:
         return [0]
-    values = {0, block_n // 2} if min(block_m, block_n) >= 64 else {0}
-    # A narrow second dot is less efficient, and pays only if it saves a second wave.
-    if count_tiles(problem, block_m, block_n) > device.sms:
-        widths = powers_of_2(16, block_n // 2) if block_n > 16 else ()
-        saving = (n for n in widths if count_tiles(problem, block_m, block_n + n) <= device.sms)
-        values.update(itertools.islice(saving, 1))
-    return sorted(values)
+    if block_m >= 64:
+        return [0, block_n // 2] if block_n >= 64 else [0]
+    # With few rows it pays only if it saves a second wave, and so a split of K.
+    wider, plain = (count_tiles(problem, block_m, n) for n in (3 * block_n // 2, block_n))
+    return [0, block_n // 2] if block_n >= 32 and wider <= device.sms < plain else [0]
 
 
 def _can_split_store(area: int, extra: int) -> bool:

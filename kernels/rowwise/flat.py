@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tunekit.core.arithmetic import cdiv, next_power_of_2, powers_of_2
+from tunekit.core.arithmetic import cdiv, next_power_of_2
 from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
@@ -20,8 +20,9 @@ from tunekit.kernels.rowwise import geometry
 
 # A vector must not span three rows, and a run must hold a few.
 _MIN_COLS, _MAX_COLS = 8, 2047
-_SIZES = powers_of_2(2048, 8192)
-_CAPS = 64, 80, 96, 128, 168, 255
+_SIZES = 2048, 4096
+# The caps on registers at which occupancy steps up, and what a thread needs beside its values.
+_CAPS, _BASE_REGISTERS = (80, 96, 128, 168, 255), 24
 _STAGES = 3
 
 
@@ -32,8 +33,10 @@ class Flat:
     function: Any
     # Counted in the machine code, for each value of the run.
     instructions: int
-    # A thread needs these for each of its values, beside those of any kernel.
+    # For each of a thread's values.
     registers: float
+    # Whether it reads vectors, such as weights.
+    vectors: bool = True
 
     def launch(self, problem: Problem, config: Config, device: Device, **arguments: Any) -> Launch:
         run = _size(config), _block_rows(problem, config), problem.shape[1]
@@ -41,24 +44,29 @@ class Flat:
         return Launch.of(self.function, count, config, **arguments, RUN=run)
 
     def configs(self, problem: Problem, device: Device, default: Config) -> Iterator[Config]:
+        """The likeliest comes first: barriers cost least in the smallest program."""
         (rows, cols), arch = problem.shape, device.arch
         offered = problem.item_bytes == 2 and _MIN_COLS < cols <= _MAX_COLS and cols % 8
         if not (offered and arch.async_copy and arch.vendor == "nvidia" and rows * cols % 8 == 0):
             return
-        block_n = next_power_of_2(cols)
-        for size, per_thread in itertools.product(_SIZES, (16, 32)):
-            threads, needed = size // per_thread, 24 + self.registers * per_thread
-            tile = default.replace(FLAT=True, BLOCK_M=size // block_n, BLOCK_N=block_n)
-            tile = tile.replace(num_warps=threads // arch.lanes, num_stages=_STAGES)
+        shares = (32, 16) if self.registers * 32 + _BASE_REGISTERS <= 168 else (16, 32)
+        for size, per_thread in itertools.product(_SIZES, shares):
+            block_n, threads = next_power_of_2(cols), size // per_thread
+            knobs = {"BLOCK_M": size // block_n, "BLOCK_N": block_n, "num_warps": threads // 32}
+            tile = default.replace(FLAT=True, **knobs)
             block_rows = _block_rows(problem, tile)
-            if block_rows * cols < 0.7 * size or rows < 2 * device.sms * block_rows:
+            enough = rows >= 2 * device.sms * block_rows
+            if block_n == size or block_rows * cols < 0.7 * size or not enough:
                 continue
-            resident = {
-                arch.register_file // (threads * cap): cap for cap in _CAPS if cap >= needed
-            }
-            for count in sorted(resident.keys() - {0})[-2:]:
-                for times in (1, 2, 3) if count <= 10 else (1,):
-                    yield tile.replace(programs_per_sm=count * times, maxnreg=resident[count])
+            if not self.vectors:
+                yield tile
+                continue
+            # The loop spreads the cost of arranging the weights.
+            needed = _BASE_REGISTERS + self.registers * per_thread
+            for cap in [cap for cap in _CAPS if needed <= cap <= arch.register_file // threads][:2]:
+                resident = arch.register_file // (threads * cap)
+                for count in resident, 2 * resident:
+                    yield tile.replace(programs_per_sm=count, num_stages=_STAGES, maxnreg=cap)
 
     def footprint(
         self,
@@ -124,7 +132,7 @@ def _size(config: Config) -> int:
 
 
 def _block_rows(problem: Problem, config: Config) -> int:
-    """As many as fit. A multiple of eight has no edges to store, which is worth a few rows."""
+    """As many as fit. A multiple of eight has no edges to store, which is worth a quarter of them."""
     size, cols = _size(config), problem.shape[1]
     most, aligned = (size - 7) // cols, size // cols // 8 * 8
-    return aligned if 8 * aligned >= 7 * most else most
+    return aligned if 4 * aligned >= 3 * most else most

@@ -38,7 +38,7 @@ _SPLIT_PROGRAMS_PER_SM = 24
 # For shorter rows, in all the inputs, L2 holds what the loop reads twice.
 _MIN_LAGGED_BYTES = 2**16
 # The shares of L2 that the chunks in between may take.
-_LAG_SHARES = 0.08, 0.22
+_LAG_SHARES = 0.165, 0.21, 0.125
 
 
 @dataclass(frozen=True)
@@ -159,29 +159,32 @@ def _unsupported(cost: PerRow, problem: Problem, config: Config, device: Device)
 
 def _space(cost: PerRow, problem: Problem, device: Device) -> Space:
     ordinary = Space.product(*_rules(cost, problem, device)).configs
-    return Space.of([*ordinary, *_lagged(cost, problem, device), *_flat(cost, problem, device)])
+    others = dict.fromkeys([*_lagged(cost, problem, device), *_flat(cost, problem, device)])
+    return Space.of([*ordinary, *others])
 
 
 def _flat(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
-    for config in (
-        cost.flat.configs(problem, device, _default(cost, problem, device)) if cost.flat else ()
-    ):
-        yield config
-        yield config.replace(programs_per_sm=None, num_stages=1, maxnreg=None)
+    if cost.flat:
+        yield from cost.flat.configs(problem, device, _default(cost, problem, device))
 
 
 def _lagged(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
+    """The likeliest comes first. A lag must exceed the resident programs, and fit in L2."""
     (rows, cols), item = problem.shape, problem.item_bytes
     long = cost.inputs * cols * item >= _MIN_LAGGED_BYTES
     if not (cost.lags and long and lagged.is_offered(problem, device)):
         return
-    for warps, vectors, lag in itertools.product((4, 8), (2, 4), (3, 4, 6, 8, 10, 12, 16, 20)):
-        chunk_bytes = 16 * vectors * warps * device.arch.lanes
+    warp_counts = (4, 8) if cost.inputs == 1 else (8, 4)
+    for chunk_bytes, warps, share in itertools.product(
+        (8192, 4096, 16384), warp_counts, _LAG_SHARES
+    ):
+        lag = max(round(share * device.l2_bytes / (device.sms * chunk_bytes)), 1)
         tile = {"BLOCK_N": chunk_bytes // (cost.inputs * item), "num_warps": warps}
-        config = _default(cost, problem, device).replace(**tile, SPLIT=True, LAG=lag)
-        fits = _LAG_SHARES[0] <= lag * device.sms * chunk_bytes / device.l2_bytes <= _LAG_SHARES[1]
-        if fits and 2 * _lag_rows(problem, config, device) <= rows:
-            yield from [config] * (_unsupported(cost, problem, config, device) is None)
+        config = _default(cost, problem, device).replace(**tile, SPLIT=True, LAG=min(lag, 64))
+        busy = 2 <= chunk_bytes // (16 * warps * device.arch.lanes) <= 4
+        enough = 2 * _lag_rows(problem, config, device) <= rows
+        if busy and enough and _unsupported(cost, problem, config, device) is None:
+            yield config
 
 
 def _rules(cost: PerRow, problem: Problem, device: Device) -> geometry.Rules:
@@ -236,6 +239,8 @@ def _shortlist(cost: PerRow, problem: Problem, device: Device) -> Iterator[Confi
     knobs, allowed = _rules(cost, problem, device)
     (rows, cols), default = problem.shape, _default(cost, problem, device)
     load_bytes = access_bytes(problem.item_bytes, cols)
+    for others in _lagged, _flat:
+        yield from itertools.islice(others(cost, problem, device), 1)
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
     ):

@@ -27,7 +27,7 @@ from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.core.space import Count, Space
 from tunekit.kernels._pdl import pdl_wait, supports_pdl
 from tunekit.kernels._register_cap import cap_is_useful, cap_knob, cap_settings
-from tunekit.kernels.rowwise import flat, geometry, lagged
+from tunekit.kernels.rowwise import flat, geometry, lagged, tiles
 from tunekit.kernels.rowwise.flat import Flat
 from tunekit.kernels.rowwise.geometry import MAX_CHUNKS, tile_width
 from tunekit.model.resources import can_pipeline
@@ -52,6 +52,19 @@ def row_indices(
     # The first launch runs backwards, so that the second finds its first rows in L2.
     block = tl.cdiv(rows, BLOCK_M) - 1 - step if PHASE == "partial" else step
     return tl.cast(block, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+
+
+@triton.jit
+def load(matrix: tl.tensor, stride: tl.tensor, offs: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Padding is zero, so it adds nothing to any sum."""
+    row, _, rows, cols = tile
+    return tl.load(matrix + row * stride + offs, (row < rows) & (offs < cols), 0.0)
+
+
+@triton.jit
+def total(pair: tl.tensor) -> tl.tensor:
+    """Two sums along each row, reduced as one tensor to share barriers."""
+    return tiles.row_sum((tl.join(*pair),)).split()
 
 
 @triton.jit
@@ -224,10 +237,9 @@ def _flat(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config
 def _lagged(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
     """Each has a cap on registers that keeps all its programs resident, or it would be slow."""
     (rows, cols), arch = problem.shape, device.arch
-    if not (cost.lags and cols >= _MAX_SINGLE_PASS_COLS and lagged.is_offered(problem, device)):
+    if not (cost.lags and cols > _MAX_SINGLE_PASS_COLS and lagged.is_offered(problem, device)):
         return
-    sizes = (16, 128), (16, 168), (32, 168), (32, 255)
-    for warps, (values, cap), lag in itertools.product((2, 4, 8), sizes, (1, 2)):
+    for warps, (values, cap), lag in itertools.product((4, 2, 8), ((32, 255), (16, 128)), (1, 2)):
         threads = warps * arch.lanes
         config = _default(cost, problem, device).replace(
             BLOCK_N=threads * values,
@@ -289,6 +301,8 @@ def _shortlist(cost: Persistent, problem: Problem, device: Device) -> Iterator[C
     rows, cols = problem.shape
     load_bytes = access_bytes(problem.item_bytes, cols)
     pipelined = can_pipeline(device.arch, load_bytes)
+    for others in _lagged, _flat:
+        yield from itertools.islice(others(cost, problem, device), 1)
     # The values that an SM should work on at a time. A pipeline has further ones in flight.
     low, high = (2900, 5800) if pipelined else (4096, 8192)
     small = rows * cols < low * device.sms

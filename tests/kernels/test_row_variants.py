@@ -61,6 +61,8 @@ def test_flat_rows_do_not_leak_into_their_neighbours(kernel, block_m):
     x = tensors["x"]
     x[1], x[3, :9], x[5], x[6, 0], x[8], x[11] = math.nan, -math.inf, x[5] - 1e3, 1e3, 999, math.nan
     launch(task, flat(task, block_m), tensors)
+    # On a GPU, torch's RMSNorm makes a whole row NaN where only its infinite values should be.
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
     truth = expected(task, tensors, torch.double)["y"]
     torch.testing.assert_close(tensors["y"], truth.half(), equal_nan=True, atol=1e-3, rtol=2e-3)
 

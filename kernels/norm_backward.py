@@ -230,5 +230,6 @@ KERNELS = (
         reference=reference_backward,
         limits=rowwise.memory_limit("dy", "x", out="dx"),
         peers={"liger": liger_backward},
+        suite=tuple(dict.fromkeys(rowwise.SUITE + rowwise.suite(*rowwise.HIDDEN_SHAPES))),
     ),
 )

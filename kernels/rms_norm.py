@@ -301,6 +301,7 @@ _ADD_BACKWARD = _backward(
 # 8192 tokens of Llama 3.2 1B and of Qwen3 0.6B, which also normalizes each head of q and of k.
 _HIDDEN = rowwise.suite((8192, 2048), (8192, 1024))
 _HEADS = rowwise.suite((131072, 128), (65536, 128))
+_OTHERS = rowwise.suite(*rowwise.ODD_SHAPES, *rowwise.LONG_SHAPES)
 _SAVED = [matrix("h"), vector("weight"), _rstd]
 _GRADS = [matrix("dx", "output"), vector("dweight", "output")]
 
@@ -314,7 +315,7 @@ KERNELS = (
         reference=reference,
         limits=rowwise.memory_limit("x", out="y"),
         peers={"liger": liger},
-        suite=_HIDDEN + _HEADS,
+        suite=_HIDDEN + _HEADS + _OTHERS,
         bucket=rowwise.coarse_bucket,
     ),
     rowwise.kernel(
@@ -345,7 +346,7 @@ KERNELS = (
         reference=reference_backward,
         limits=rowwise.memory_limit("dy", "h", out="dx"),
         peers={"liger": liger_backward},
-        suite=_HIDDEN + _HEADS,
+        suite=_HIDDEN + _HEADS + _OTHERS + rowwise.suite(*rowwise.HIDDEN_SHAPES),
         bucket=rowwise.coarse_bucket,
     ),
     rowwise.kernel(

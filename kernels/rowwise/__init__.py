@@ -43,18 +43,21 @@ from tunekit.kernels.rowwise.persistent import Persistent as Persistent
 # None for an operand that this problem does not have.
 OperandOf = Callable[[Problem], Operand | None]
 
-_SUITE_SHAPES = [
-    (131072, 128),
-    (32768, 1024),
-    (16384, 4096),
-    (8192, 8192),
-    (4096, 32768),
-    (1024, 131072),
-    (8, 131072),
-    (32, 4096),
-    (65536, 577),
-]
-_SUITE = (*(Problem(s, "bfloat16") for s in _SUITE_SHAPES), Problem((16384, 4096), "float16"))
+# Sequence lengths of CLIP's text encoder and of vision transformers.
+ODD_SHAPES = (262144, 77), (131072, 197), (65536, 257), (65536, 577), (32768, 1025)
+LONG_SHAPES = (2048, 65536), (1024, 131072), (1024, 151936), (512, 262144)
+# The hidden sizes of models, for the norms' backward passes.
+HIDDEN_SHAPES = (
+    (32768, 768),
+    *((16384, cols) for cols in (2560, 4096, 5120)),
+    *((8192, cols) for cols in (8192, 12288, 14336, 16384)),
+)
+_SHAPES = (131072, 128), (32768, 1024), (16384, 4096), (8192, 8192), (4096, 32768)
+_FEW_ROWS = (8, 131072), (32, 4096)
+SUITE = (
+    *(Problem(shape, "bfloat16") for shape in _SHAPES + _FEW_ROWS + ODD_SHAPES + LONG_SHAPES),
+    Problem((16384, 4096), "float16"),
+)
 # About the most values that a decoding step has in a matrix, and enough to fill any GPU.
 _DECODE_VALUES = 2**14
 _TRAINING_VALUES = 2**23
@@ -75,7 +78,7 @@ def kernel(
     defaults: dict[str, Any] = {
         "axes": ("ROWS", "COLS"),
         "default_shape": (4096, 4096),
-        "suite": _SUITE,
+        "suite": SUITE,
         "bucket": _bucket,
         "operands": present,
         "work": work,

@@ -49,8 +49,7 @@ class Flat:
         offered = problem.item_bytes == 2 and _MIN_COLS < cols <= _MAX_COLS and cols % 8
         if not (offered and arch.async_copy and arch.vendor == "nvidia" and rows * cols % 8 == 0):
             return
-        shares = (32, 16) if self.registers * 32 + _BASE_REGISTERS <= 168 else (16, 32)
-        for size, per_thread in itertools.product(_SIZES, shares):
+        for size, per_thread in itertools.product(_SIZES, (32, 16)):
             block_n, threads = next_power_of_2(cols), size // per_thread
             knobs = {"BLOCK_M": size // block_n, "BLOCK_N": block_n, "num_warps": threads // 32}
             tile = default.replace(FLAT=True, **knobs)

@@ -239,8 +239,9 @@ def _shortlist(cost: PerRow, problem: Problem, device: Device) -> Iterator[Confi
     knobs, allowed = _rules(cost, problem, device)
     (rows, cols), default = problem.shape, _default(cost, problem, device)
     load_bytes = access_bytes(problem.item_bytes, cols)
-    for others in _lagged, _flat:
-        yield from itertools.islice(others(cost, problem, device), 1)
+    yield from itertools.islice(_lagged(cost, problem, device), 1)
+    # FLAT compiles for each width. Weights fix that, but a softmax may meet a new one at any call.
+    yield from itertools.islice(_flat(cost, problem, device), int(cost.shared_vectors > 0))
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
     ):

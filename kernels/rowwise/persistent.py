@@ -235,11 +235,13 @@ def _flat(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config
 
 
 def _lagged(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
-    """Each has a cap on registers that keeps all its programs resident, or it would be slow."""
+    """The likeliest comes first. The cap keeps all programs resident, without which it is slow."""
     (rows, cols), arch = problem.shape, device.arch
     if not (cost.lags and cols > _MAX_SINGLE_PASS_COLS and lagged.is_offered(problem, device)):
         return
-    for warps, (values, cap), lag in itertools.product((4, 2, 8), ((32, 255), (16, 128)), (1, 2)):
+    for warps, (values, cap), lag in itertools.product(
+        (2, 4, 8), ((32, 255), (16, 128)), (2, 3, 4)
+    ):
         threads = warps * arch.lanes
         config = _default(cost, problem, device).replace(
             BLOCK_N=threads * values,

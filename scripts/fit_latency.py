@@ -19,8 +19,8 @@ from tunekit.model import catalog, constants, latency
 from tunekit.model.resources import estimate
 from tunekit.model.schedule import Wave
 
-# The clock over the one that the datasheet's rate is for. Nothing else in the model pins it down.
-KNOWN = {"matrix_boost": 1.08}
+# The clock over the one that the datasheet's rate is for, and the widths of an SM's data paths.
+KNOWN = {"matrix_boost": 1.08, "load_bytes_per_cycle": 64.0, "shared_bytes_per_cycle": 128.0}
 # An error that all of a problem's configs share changes no ranking, so most of it is forgiven.
 FORGIVEN = 0.8
 # Errors in log time past this count by their size and not by their square.
@@ -57,7 +57,7 @@ def corpus(folder=None):
 
 
 def observe(problems):
-    """Each config's problem, time and ratio to the best; and their launches, stacked by kind."""
+    """Each config's problem, time, timer's part and ratio to the best; and launches, by kind."""
     configs, launches = [], {}
     for problem, (trials, footprint_of) in enumerate(problems):
         best_us = min(trial.time_us for trial in trials)
@@ -71,7 +71,8 @@ def observe(problems):
             )
             for counts, (full, last) in latency.demands(footprint, usage, DEVICE):
                 launches.setdefault(type(counts), []).append((len(configs), *full, *last, *counts))
-            configs.append((problem, trial.time_us, trial.time_us / best_us))
+            timer_us = latency.timer_us(footprint, DEVICE)
+            configs.append((problem, trial.time_us, timer_us, trial.time_us / best_us))
     stacks = []
     for kind, rows in launches.items():
         owners, *columns = np.array(rows, dtype=np.float64).T.copy()
@@ -81,7 +82,7 @@ def observe(problems):
 
 
 def fit(observed):
-    problems, times_us, ratios, stacks = observed
+    problems, times_us, timers_us, ratios, stacks = observed
     card, start = constants.card(DEVICE), replace(constants.constants(DEVICE.arch.name), **KNOWN)
     names = [name for name in asdict(start) if name not in KNOWN]
     origin = np.log([getattr(start, name) for name in names])
@@ -98,7 +99,7 @@ def fit(observed):
             cycles = demand.price(card, values(logs))
             whole = card.launch_cycles + cycles.ramp + cycles.steady
             total = total + np.bincount(owners, whole, len(times_us))
-        errors = np.log(total / DEVICE.clock_mhz / times_us)
+        errors = np.log((total / DEVICE.clock_mhz + timers_us) / times_us)
         errors -= FORGIVEN * np.bincount(problems, weights * errors)[problems]
         errors /= (1 + (errors / ERROR_SCALE) ** 2) ** 0.25
         return np.concatenate([np.sqrt(weights) * errors, PULL * (logs - origin)])

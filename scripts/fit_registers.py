@@ -17,7 +17,7 @@ from tunekit.model.resources import bytes_ahead, certain_spill, matrix_instructi
 
 # Where a fit starts, and what holds a weight that few compiles bear on.
 PRIOR = {"base": 24.0, "value": 1.0, "carried": 1.0, "accumulator": 1.0, "access": 1.0}
-PRIOR |= {"async_load": 2.0, "direct_load": 2.0, "uniform_load": 1.0}
+PRIOR |= {"async_load": 2.0, "direct_load": 2.0, "uniform_load": 1.0, "held": 1.0}
 PRIOR |= {"squeeze": 0.85, "spill_bytes": 4.0, "capped": 1.0}
 PRIOR_PULL = 0.03
 # Relative errors past this count by their size and not by their square.

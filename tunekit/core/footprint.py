@@ -34,6 +34,8 @@ class Dot(Struct, frozen=True, kw_only=True):
     computed: bool = False
     # It feeds another dot or is fed by one, so that the warps share out only its rows.
     chained: bool = False
+    # Its step waits for it to end, even where the instruction is asynchronous.
+    awaited: bool = False
 
     @property
     def rate(self) -> int:
@@ -160,5 +162,7 @@ class Footprint(Struct, frozen=True, kw_only=True):
 
     # The config's other launches, if it has any.
     minor: tuple["Footprint", ...] = ()
+    # It is timed by itself on flushed caches, as the decorator does it, and not in a CUDA graph.
+    flushed: bool = False
     # None for one that was written by hand.
     reading: Reading | None = None

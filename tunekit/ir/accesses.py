@@ -20,6 +20,8 @@ class Access(NamedTuple):
     moved_bytes: float
     # The elements that the compiler can prove it may move with one instruction.
     vector: int
+    # The neighbours that Triton gives to each thread. It goes by the pointers, and not the mask.
+    owned: int
     # Many programs read it, and it stays in L1.
     cached: bool
     # The dots of which it is an operand as it stands, and whether it reaches one in any way.
@@ -29,12 +31,16 @@ class Access(NamedTuple):
     @classmethod
     def of(cls, site: Site, sample: Sample, feeding: set[Value]) -> "Access":
         op, pattern = site.op, sample.patterns[site.op]
+        vector = owned = _owned(site, pattern, sample.program)
+        if site.mask:
+            vector = min(owned, sample.program.alignment.constancy(site.mask, pattern.axis))
         return cls(
             site,
             pattern,
             sample.count(op),
             sample.moved_bytes[op],
-            _vector(site, pattern, sample.program),
+            vector,
+            owned,
             op in sample.cached,
             _dots_of(op.results[0]) if site.reads else [],
             site.reads and op.results[0] in feeding,
@@ -51,6 +57,14 @@ class Access(NamedTuple):
             return 0
         return max(self.site.tile.size_bytes // self.width_bytes(threads), threads)
 
+    def repeated_bytes(self, threads: int) -> float:
+        """What moves again if a thread's neighbours take several instructions.
+
+        Each of those touches all the warp's sectors, and L2 must merge a store into its sector.
+        """
+        owned = min(self.owned, max(self.site.tile.elements // threads, 1))
+        return self.moved_bytes * max(owned // self.vector - 1, 0) * (2 - self.site.reads)
+
     def wasted_bytes(self, unit_bytes: int) -> float:
         """The unused rest of the sectors or lines that one program's accesses touch."""
         run_bytes, pitch = self.pattern.run * self.site.tile.item_bytes, self.pattern.pitch_bytes
@@ -61,14 +75,13 @@ class Access(NamedTuple):
         return self.moved_bytes / piece * min(unit_bytes - piece + overhang, pitch - run_bytes)
 
 
-def _vector(site: Site, pattern: Pattern, program: Program) -> int:
+def _owned(site: Site, pattern: Pattern, program: Program) -> int:
     item_bytes, alignment = site.tile.item_bytes, program.alignment
     if site.descriptor:
         return max(_WIDEST_BYTES // item_bytes, 1)
     limits = [
         min(alignment.divisor(site.address[0], pattern.axis), _WIDEST_BYTES) // item_bytes,
         alignment.contiguity(site.address[0], pattern.axis),
-        alignment.constancy(site.mask, pattern.axis) if site.mask else _WIDEST_BYTES,
         pattern.run & -pattern.run,
     ]
     return max(min(limits), 1)

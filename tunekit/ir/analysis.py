@@ -61,7 +61,7 @@ class Analysis:
             if id(jit) not in self._binders:
                 self._binders[id(jit)] = jit, ttir.binder(jit, self._device.arch)
             bound, signature = self._binders[id(jit)][1](args, given)
-            return self._read(self._code(jit, signature), bound, grid, given)
+            return replace(self._read(self._code(jit, signature), bound, grid, given), flushed=True)
 
         return _attempt(read)
 
@@ -78,7 +78,7 @@ class Analysis:
             key = source.hash(), arch.name
             signature = ttir.Signature(source.signature, source.constants, source.attrs)
             code = _Code(source.fn, signature, key, lambda: _kept(key, lower))
-            return self._read(code, seen.bound, grid, vars(seen.options))
+            return replace(self._read(code, seen.bound, grid, vars(seen.options)), flushed=True)
 
         return _attempt(read)
 

@@ -1,5 +1,6 @@
 """From a sample of a launch to the footprint of each config that shares its IR."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from tunekit.ir.pipeline import ASYNC_BYTES, Pipeline
 from tunekit.ir.program import DOTS, REDUCTIONS, origin, precision
 from tunekit.ir.sampling import Sample
 from tunekit.ir.syntax import Op, Value, closure
+from tunekit.model.resources import READ_IN_PLACE, dot_instruction
 
 # The products that each precision makes of an fp32 dot, and their unit.
 _PRECISIONS: dict[str, tuple[int, Unit]] = {
@@ -54,13 +56,15 @@ class Profile:
             if sample.steps(loop) and program.is_innermost(loop)
         }
         self._choose_steps(work if self._dots else {})
-        self._vector_ops: Counter[tuple[int, bool]] = Counter()
+        self._spread = {} if self._dots else instructions.broadcasts(ops, program)
+        self._vector_ops: Counter[tuple[int, bool, Any]] = Counter()
         for op, (elements, each) in self._costs.items():
             between = bool(self._dots) and (
                 op.loop in self._stepping or not any(d.loop for d in dots)
             )
             if elements:
-                self._vector_ops[elements, between] += each * sample.count(op)  # type: ignore[assignment]
+                kind = elements, between, self._spread.get(op)
+                self._vector_ops[kind] += each * sample.count(op)  # type: ignore[assignment]
         self._held = liveness.peak(program, self._held_bytes())
         self._base = self._footprint()
         self._by_warps: dict[int, Footprint] = {}
@@ -111,6 +115,11 @@ class Profile:
             per_step=self._sample.count(op) * products * (batch[0] if batch else 1),
             computed=source not in self._sample.program.sites,
             chained=op.results[0] in feeding or not self._in_matrix.isdisjoint(op.operands[:2]),
+            # Triton lets only an fp32 accumulator run on, if nothing else in the step uses it and
+            # the right operand lies in the pipeline's buffers.
+            awaited=not op.results[0].type.floating
+            or any(user.name not in ("scf.yield", *DOTS) for user in op.results[0].users)
+            or origin(op.operands[1]).op not in self._sample.program.sites,
         )
 
     def _choose_steps(self, work: dict[Op, float]) -> None:
@@ -142,6 +151,7 @@ class Profile:
     def _held_bytes(self) -> Callable[[Value], int]:
         program = self._sample.program
         elsewhere = {a.site.op.results[0] for a in self._accesses if a.operand_of and self._dots}
+        elsewhere |= {origin(op.operands[1]) for op in self._dots}
         if not self._dots:
             # Vectors that all rows share are counted by themselves.
             own = [a.site.op.results[0] for a in self._accesses if a.site.reads and not a.cached]
@@ -162,9 +172,12 @@ class Profile:
         sample, steps, dots = self._sample, self._steps, self._dots
         loads = [a for a in self._accesses if a.site.reads and (dots or not a.cached)]
         stores = [a for a in self._accesses if not a.site.reads]
-        carried, working = self._held
-        wasted = [a.wasted_bytes(LINE_BYTES if dots else SECTOR_BYTES) for a in loads]
-        wasted += [a.wasted_bytes(SECTOR_BYTES) for a in stores if not dots]
+        carried, working, at_once = self._held
+        # L1 looks up one line at a time. A dot's small vectors only add their sectors to L2's work.
+        wasted = [
+            a.wasted_bytes(SECTOR_BYTES if dots and len(a.site.tile.shape) < 2 else LINE_BYTES)
+            for a in (loads if dots else loads + stores)
+        ]
         self._loops = {
             loop: self._loop(loop) for loop in sample.program.loops if sample.count(loop)
         }
@@ -184,6 +197,7 @@ class Profile:
             store_width_bytes=_narrowest(stores),
             tile_lookups=self._total(self._lookups()),
             tile_reread_bytes=self._total([sample.reread_bytes()]),
+            live_bytes=working * (at_once and not dots),
             working_bytes=working,
             carried_bytes=carried,
             reading=Reading(
@@ -227,8 +241,9 @@ class Profile:
     def _with_dots(self, footprint: Footprint) -> Footprint:
         tma = self._device.arch.tma
         merged: dict[Dot, float] = {}
+        awaited = any(dot.awaited for op, dot in self._dots.items() if op.loop is self._main)
         for dot in self._dots.values():
-            kind = replace(dot, per_step=1.0)
+            kind = replace(dot, per_step=1.0, awaited=awaited)
             merged[kind] = merged.get(kind, 0) + dot.per_step * self._scale / self._steps
         dots = [replace(kind, per_step=per_step) for kind, per_step in merged.items()]
         main, *others = sorted(dots, key=lambda dot: -dot.per_step * dot.m * dot.n * dot.k)
@@ -250,14 +265,14 @@ class Profile:
         together = [set[Value]().union(*in_main)] if in_main else operands.values()
         unstaged = max(sum(value.type.size_bytes for value in values) for values in together)
         stores = (a.site for a in self._accesses if a.site.descriptor and not a.site.reads)
+        held_bytes = footprint.carried_bytes + footprint.working_bytes
+        held_bytes += liveness.pointer_bytes(self._main) if self._main else 0
         return replace(
             footprint,
             dot=main,
             other_dots=tuple(others),
             raster=self._sample.raster(self._tiles),
-            carried_bytes=max(
-                footprint.carried_bytes + footprint.working_bytes - 4 * main.m * main.n, 0
-            ),
+            carried_bytes=max(held_bytes - 4 * main.m * main.n, 0),
             step_buffer_bytes=sum(a.site.tile.size_bytes for a in staged) or unstaged,
             other_buffer_bytes=unstaged * bool(staged),
             # After the last loop, a store reuses the pipeline's buffers.
@@ -277,15 +292,19 @@ class Profile:
         lead = max(self._step_loads or self._accesses, key=lambda a: a.moved_bytes, default=None)
         shape, axis = (lead.site.tile.shape, lead.pattern.axis) if lead else ((), None)
         layout = Layout(
-            threads, lanes, -1 if axis is None else axis - len(shape), lead.vector if lead else 1
+            threads, lanes, -1 if axis is None else axis - len(shape), lead.owned if lead else 1
         )
+        if len(shape) == 1 and any(math.prod(s) > shape[0] for s, _ in self._spread.values()):
+            # No load decides the layout of an outer product, so it keeps Triton's default.
+            layout = Layout(threads, lanes, -1, 1)
         crossings = [
             (sample.count(op), instructions.crossing(op, layout, self._is_in_matrix(op)))
             for op in self._reductions
         ]
         ops = [0.0, 0.0]
-        for (elements, between), count in self._vector_ops.items():
-            ops[between] += count * max(elements, threads)
+        for (elements, between, spread), count in self._vector_ops.items():
+            copies = layout.spread(*spread)[0] if spread else 1
+            ops[between] += count * max(elements * copies, threads)
         ops[bool(base.dot)] += sum(count * each.instructions for count, each in crossings)
         staged = self._pipelines[self._main].loads if self._main else []
         wide = [a for a in staged if a.width_bytes(threads) >= ASYNC_BYTES]
@@ -301,10 +320,33 @@ class Profile:
             fields |= self._stream_fields(layout, shape)
             fields["step_buffer_bytes"] = sum(a.site.tile.size_bytes for a in wide)
             fields["other_buffer_bytes"] = 4 * max((c.column_sums for _, c in crossings), default=0)
-        elif base.load_width_bytes < ASYNC_BYTES and wide:
+            return replace(base, **fields)
+        fields["tile_shuffled_bytes"] = self._total(self._restaged_bytes(warps))
+        if base.load_width_bytes < ASYNC_BYTES and wide:
             fields["wide_buffer_bytes"] = sum(a.site.tile.size_bytes for a in wide)
             fields["wide_load_bytes"] = _narrowest(wide)
+        elif self._main and any(a.site.tile.size_bytes < ASYNC_BYTES * threads for a in staged):
+            # A vector with under 4 bytes for each thread is loaded by the step that needs it.
+            late = any(a.site.tile.bits < 32 and a not in wide for a in staged)
+            fields["tile_lookups"] = base.tile_lookups + late * base.steps
         return replace(base, **fields)
+
+    def _restaged_bytes(self, warps: int) -> Iterator[float]:
+        """Right operands that go through the registers and back to shared memory."""
+        for op, dot in self._dots.items():
+            right = op.operands[1]
+            sources = closure([right], _operands)
+            loads = [a for a in self._accesses if a.site.reads and a.site.op.results[0] in sources]
+            load = max(loads, key=lambda a: a.site.tile.size_bytes, default=None)
+            in_place = dot_instruction(dot, warps, self._device.arch) in READ_IN_PLACE
+            turns = sum(v.op is not None and v.op.name == "tt.trans" for v in sources)
+            along_n = load and load.pattern.axis == len(load.site.tile.shape) - 1 - turns % 2
+            if along_n and dot.item_bytes == 1:
+                # The matrix units transpose only 16-bit values. Bytes are moved one at a time,
+                # and each takes as long as a whole vector.
+                yield self._sample.count(op) * right.type.elements * (16 if in_place else 4)
+            elif origin(right).op not in self._sample.program.sites:
+                yield self._sample.count(op) * right.type.size_bytes
 
     def _is_in_matrix(self, op: Op) -> bool:
         return bool(self._dots) and op.operands[0] in self._in_matrix
@@ -317,6 +359,8 @@ class Profile:
         columns = max(width, min(threads * layout.vector, elements))
 
         def issued(access: Access) -> int:
+            if (spread := self._spread.get(access.site.op)) and len(shape) == 1:
+                return max(access.site.tile.elements * layout.spread(*spread)[0], threads)
             shared = access.site.tile.elements == width < elements
             return max(access.issued(threads), shared * columns // access.vector)
 
@@ -330,8 +374,12 @@ class Profile:
             for a in accesses
             if len(shape) > 1 and a.site.tile.elements == elements and a.pattern.axis is not None
             if a.pattern.axis - len(a.site.tile.shape) != layout.axis
+            # A store of wider values gives each thread fewer of them than the loads did.
+            or (not a.site.reads and a.owned < min(layout.vector, elements // threads))
         ]
+        repeated = (a.repeated_bytes(threads) / self._steps for a in accesses if not a.cached)
         return {
+            "step_wasted_bytes": self._base.step_wasted_bytes + self._total(repeated),
             "tile_accesses": self._total(a.runs * issued(a) for a in accesses),
             "tile_shuffled_bytes": self._total(a.runs * a.site.tile.size_bytes for a in turned),
             "step_accesses": step_accesses,

@@ -6,13 +6,19 @@ from typing import NamedTuple
 from tunekit.ir.liveness import ALIASES
 from tunekit.ir.program import DOTS, REDUCTIONS, Program, depth
 from tunekit.ir.sampling import Sample
-from tunekit.ir.syntax import Op, walk
+from tunekit.ir.syntax import Op, Value, closure, walk
 
+# Only 64 of an SM's 128 lanes do integer work, comparisons and conversions.
+_HALF_RATE = (
+    *("andi", "ori", "xori", "shli", "shrsi", "shrui", "addi", "subi", "muli", "cmpi", "cmpf"),
+    *("select", "maxnumf", "minnumf", "maximumf", "minimumf", "sitofp", "uitofp", "fptosi"),
+)
 # For each element. Any other operation takes one.
 _COSTS = {
     **dict.fromkeys((*ALIASES, *DOTS, "arith.constant", "tt.make_range", "tt.bitcast"), 0.0),
     **dict.fromkeys(("tt.split", "tt.join", "tt.cat", "arith.negf", "math.absf"), 0.0),
     "arith.truncf": 0.5,
+    **{f"arith.{name}": 2.0 for name in _HALF_RATE},
     # The special function unit is slower than the others, and works beside them.
     **dict.fromkeys(("math.exp2", "math.sqrt", "math.rsqrt"), 2.0),
     **dict.fromkeys(("math.exp", "arith.divf", "tt.gather"), 5.0),
@@ -90,6 +96,28 @@ class Layout(NamedTuple):
         return along, faster
 
 
+def broadcasts(ops: list[Op], program: Program) -> dict[Op, tuple[tuple[int, ...], int]]:
+    """The operations on a vector that is then spread over a tile: that tile, and the new axis.
+
+    They run in the tile's layout, so that all threads along the axis repeat them.
+    """
+
+    def sources(value: Value) -> list[Value]:
+        op = value.op
+        if op is None or op.blocks or op in program.sites:
+            return []
+        return [each for each in op.operands if each.type.elements == value.type.elements]
+
+    found = {}
+    for op in ops:
+        if op.name == "tt.broadcast" and op.results[0] not in program.indices:
+            shape, narrow = op.results[0].type.shape, op.operands[0].type.shape
+            axis = max(range(len(shape)), key=lambda axis: shape[axis] // narrow[axis])
+            spread = closure(op.operands, sources)
+            found |= {v.op: (shape, axis) for v in spread if v.op and not v.op.blocks}
+    return found
+
+
 class Crossing(NamedTuple):
     """What a reduction or scan takes beyond each thread's own elements."""
 
@@ -109,9 +137,14 @@ def crossing(op: Op, layout: Layout, in_matrix: bool) -> Crossing:
         along, faster = layout.spread(tile.shape, axis)
     in_warp = min(along, max(layout.lanes // faster, 1))
     warps, results = along // in_warp, tile.elements // tile.shape[axis]
-    shares = tile.elements // layout.vector if op.name == "tt.scan" else results * along
     # A butterfly takes a shuffle and an add for each halving.
-    each = 2 * (in_warp.bit_length() - 1) + _EXCHANGE * (warps > 1)
+    shares, halvings = results * along, in_warp.bit_length() - 1
+    each = 2 * halvings + _EXCHANGE * (warps > 1)
+    if op.name == "tt.scan":
+        # Each run of a thread's neighbours along the axis is scanned across the threads, with a
+        # select for each halving.
+        shares = tile.elements // (layout.vector if axis == layout.axis % len(tile.shape) else 1)
+        each += halvings
     return Crossing(
         instructions=len(op.operands) * each * max(shares, layout.threads),
         rounds=along > 1,

@@ -16,6 +16,8 @@ class Held(NamedTuple):
     # What lasts from one step of a loop to the next, and the rest.
     carried_bytes: int
     working_bytes: int
+    # Whether it holds them across a reduction. Loads and scans can go a few values at a time.
+    at_once: bool
 
 
 def peak(program: Program, size: Callable[[Value], int]) -> Held:
@@ -80,7 +82,16 @@ def peak(program: Program, size: Callable[[Value], int]) -> Held:
     entered = position[loop] if (loop := ops[when].loop) else 0
     held = (v for v in born if (v in carried or born[v] < entered) and born[v] <= when < dies[v])
     carried_bytes = sum(map(packed_size if at_load else size, held))
-    return Held(carried_bytes, total - carried_bytes)
+    return Held(carried_bytes, total - carried_bytes, ops[when].name == "tt.reduce")
+
+
+def pointer_bytes(loop: Op) -> int:
+    """Tiles of pointers that a loop hands on to an outer one's next step.
+
+    Triton does not give those the layout of their loads, and so keeps a pointer for each element.
+    """
+    handed = set(loop.results).intersection(loop.loop.blocks[-1].yielded if loop.loop else ())
+    return sum(8 * v.type.elements for v in handed if v.type.shape and v.type.pointer)
 
 
 def _held_as(value: Value) -> Value | None:

@@ -15,6 +15,7 @@ from tunekit.ir.trace import ADDRESS_BITS, Trace, Tracer
 _EIGHTHS = ((1, 3, 1), (3, 7, 5))
 # A tensor that is read this many times over, and is this small, stays in L1.
 _CACHED_READS, _CACHED_BYTES = 8, 2**17
+_NEXT_ENTRY_BYTES = 8
 _MAX_GROUP = 64
 
 
@@ -73,6 +74,13 @@ class Sample:
             if reads and tensor and tensor.size_bytes <= _CACHED_BYTES
             for site in sites
             if self.sharers(site) >= _CACHED_READS
+        }
+        # A loop that walks through a table finds most entries beside the one before.
+        self.cached |= {
+            op
+            for op, stride in self.traces[0].strides.items()
+            if program.sites[op].reads and not program.sites[op].tile.shape
+            if abs(stride) <= _NEXT_ENTRY_BYTES
         }
 
     def _follow(self) -> None:

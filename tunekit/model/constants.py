@@ -18,78 +18,49 @@ REFERENCE = "h100-sxm"
 class Constants(Struct, frozen=True, kw_only=True):
     """An architecture's constants. Bytes and cycles are those of one SM."""
 
-    # How well limits overlap, as the power of a p-norm; 1 is not at all. Separate units, the
-    # instructions that one scheduler issues, and DRAM beside the chip.
+    # How well limits overlap, as the power of a p-norm; 1 is not at all. Separate units, and the
+    # instructions that one scheduler issues.
     overlap: float
     issue_overlap: float
-    dram_overlap: float
     # The phases on an SM at which loading and computing are half mixed.
     mixing_phases: float
+    # The share of the first loads and the last stores that nothing overlaps.
+    fill_share: float
 
-    # DRAM: its rate at best, over a copy's, and its loss with as much in flight as L2 holds.
-    dram_boost: float
-    crowding: float
-    # A load's latency while the chip streams, over that on an idle one.
-    loaded_latency: float
+    # The share of a cache that keeps data for a second reading.
+    cache_share: float
     # The share of spilled bytes that reach DRAM.
     spill_leak: float
-
-    # The shares of L2 that keep a GEMM's panels and a row for its second reading, and that of L1.
-    panel_cache_share: float
-    row_cache_share: float
-    l1_share: float
-    # L2 answers this many SMs at once, and saves this share of what neighbours both load.
+    # L2 answers this many SMs at once.
     l2_merging: float
-    neighbour_saving: float
-    # What the unused part of a cache line costs, beside the used part.
-    line_waste: float
     l2_latency_cycles: float
+    # The bytes of one thread that cost a further round trip.
+    batch_bytes: float
 
-    # An SM's rates: TMA loads, loads through pointers, a dot's reads of shared memory, round trips
-    # out of the registers, and those of a dot's accumulators.
-    tma_bytes_per_cycle: float
+    # An SM's rates: of what passes through L1, of shared memory, and of a dot's spills.
     load_bytes_per_cycle: float
     shared_bytes_per_cycle: float
-    detour_bytes_per_cycle: float
     dot_spill_bytes_per_cycle: float
 
     # The matrix units' rate over the datasheet's, which is for a lower clock.
     matrix_boost: float
-    # The share of the calibrated product's time that the power limit accounts for.
-    power_share: float
     # The share of an asynchronous dot that ends before its loop can turn.
     dot_exposure: float
     # The extra reads of a dot on the vector units, whose operands are not swizzled.
     bank_conflicts: float
-    # The share of the first loads and the last stores that nothing overlaps.
-    fill_share: float
 
-    # Fixed costs: of a loop's turn, of setting the TMA engine up, of starting a program, and of a
-    # round of reducing.
+    # Fixed costs: of a loop's turn, of starting a program, of a round of reducing, and of each
+    # warp at a barrier.
     turn_cycles: float
-    tma_start_cycles: float
     dispatch_cycles: float
     reduction_cycles: float
-    # For each warp: a barrier, the TMA engine's barriers, and a copy or a store.
     warp_sync_cycles: float
-    tma_sync_cycles: float
-    copy_cycles: float
 
     # The instructions that a load or store stands for, and 16 bytes through a row's pipeline.
     access_instructions: float
     staging_instructions: float
-    # What each instruction adds to its warp's path; at so many in a step, twice that.
+    # What each instruction adds to its warp's path.
     instruction_cycles: float
-    cached_instructions: float
-    # The share of its SM's issue time that a warp waits for.
-    issue_wait: float
-    # What each instruction of the last step adds, when no load is left to hide it.
-    tail_cycles: float
-    # The bytes of one thread that cost a second round trip.
-    batch_bytes: float
-    # Between warps: each one's part of a row's sum, and each value of the columns' sums.
-    warp_sum_cycles: float
-    column_sum_cycles: float
 
 
 class Card(NamedTuple):
@@ -97,7 +68,8 @@ class Card(NamedTuple):
 
     dram_bytes: float
     l2_bytes: float
-    matrix_flops: float
+    # Under 1 where its power limit holds the matrix units back more than the reference card's.
+    matrix_speed: float
     latency_cycles: float
     launch_cycles: float
     cache_bytes: float
@@ -120,7 +92,7 @@ def card(device: Device) -> Card:
     return Card(
         dram_bytes=measured.dram_gbps * 1e3 / clock,
         l2_bytes=measured.l2_gbps * 1e3 / clock,
-        matrix_flops=measured.matrix_tflops * 1e6 / clock,
+        matrix_speed=min(measured.matrix_tflops / _assumed(device).matrix_tflops, 1),
         latency_cycles=measured.latency_us * clock,
         launch_cycles=measured.launch_us * clock,
         cache_bytes=device.l2_bytes,

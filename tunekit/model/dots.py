@@ -10,7 +10,7 @@ from tunekit.core.device import Architecture, Device
 from tunekit.core.footprint import Dot, Footprint
 from tunekit.model.constants import Card, Constants
 from tunekit.model.resources import READ_IN_PLACE, Usage, dot_instruction, estimate, pipelined
-from tunekit.model.schedule import Cycles, Wave, blend, dram_cycles, longer
+from tunekit.model.schedule import Cycles, Wave, blend, longer
 
 
 class DotCounts(NamedTuple):
@@ -22,30 +22,28 @@ class DotCounts(NamedTuple):
     narrowness: float
     # Steps that a load has in which to arrive.
     lead: int
-    # These four count as 1 or 0.
+    # These five count as 1 or 0.
     pipelined: bool
     tma: bool
     # The dot reads its operands from shared memory while the program goes on.
     in_place: bool
+    # The loop turns before it ends.
+    runs_on: bool
     # It runs on the vector units.
     scalar: bool
-    # Dots side by side.
-    pieces: int
     # The round trips to memory that starting on a tile costs; a flattened loop hides them.
     restarts: int
-    # The dots: their cycles at the datasheet's rate, and the 16-bit flops that take as long.
+    # The dots: their cycles at the datasheet's rate, and their reads of shared memory.
     dot_cycles: float
-    rated_flops: float
     operand_bytes: float
     # What comes between the dots: instructions by the warp, and rounds of reducing.
     instructions: float
     reductions: float
     load_bytes: int
     wasted_bytes: int
-    # The share of the loads that the next program issues too.
-    shared_share: float
     copies: float
     spill_bytes: int
+    shuffled_bytes: float
     first_steps: int
     # For a tile. Copies, stores and instructions are counted by the warp.
     store_bytes: int
@@ -68,13 +66,11 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Dot
     lanes, load_bytes = device.arch.lanes, footprint.step_load_bytes
     ahead = pipelined(footprint, device.arch)
     lead = footprint.stages - 1 if ahead else 1
-    dot_us, rated_us, operand_bytes = _dot_costs(footprint, instruction, device)
+    dot_us, operand_bytes = _dot_costs(footprint, instruction, device)
     copied_bytes = 0 if dot.tma else max(footprint.step_buffer_bytes, load_bytes)
     stored_bytes = 0 if footprint.store_buffer_bytes else footprint.tile_store_bytes
     loop_spill_bytes = _loop_spill_bytes(footprint, usage, device.arch)
-    shared_share, row_reread, row_distance, col_reread, col_distance = _reuse(
-        footprint, wave.programs
-    )
+    row_reread, row_distance, col_reread, col_distance = _reuse(footprint, wave.programs)
     return DotCounts(
         steps=footprint.steps,
         warps=warps,
@@ -83,19 +79,18 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Dot
         pipelined=ahead,
         tma=dot.tma,
         in_place=instruction in READ_IN_PLACE,
+        runs_on=instruction in READ_IN_PLACE and not dot.awaited,
         scalar=instruction is None,
-        pieces=dot.pieces,
         restarts=2 if dot.pieces > 1 else int(not dot.tma) + footprint.tile_lookups,
         dot_cycles=dot_us * device.sms * device.clock_mhz,
-        rated_flops=rated_us * device.peak_tflops("fp16") * 1e6,
         operand_bytes=operand_bytes,
         instructions=footprint.step_vector_ops / lanes,
         reductions=(footprint.tile_reductions + footprint.tile_barriers) / footprint.steps,
         load_bytes=load_bytes,
         wasted_bytes=footprint.step_wasted_bytes,
-        shared_share=shared_share,
         copies=copied_bytes / footprint.load_width_bytes / lanes,
         spill_bytes=loop_spill_bytes * warps * lanes,
+        shuffled_bytes=footprint.tile_shuffled_bytes / footprint.steps,
         first_steps=min(footprint.steps, lead),
         store_bytes=footprint.tile_store_bytes,
         stores=stored_bytes / footprint.store_width_bytes / lanes,
@@ -110,23 +105,20 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Dot
     )
 
 
-def _dot_costs(
-    footprint: Footprint, main: str | None, device: Device
-) -> tuple[float, float, float]:
-    """A step's dots: their time at the chip's peak, the matrix units' part, and their reads."""
+def _dot_costs(footprint: Footprint, main: str | None, device: Device) -> tuple[float, float]:
+    """A step's dots: their time at the chip's peak, and their reads."""
     assert footprint.dot is not None
     warps, arch = footprint.num_warps, device.arch
     others = ((dot, dot_instruction(dot, warps, arch)) for dot in footprint.other_dots)
-    all_us = matrix_us = read_bytes = 0.0
+    time_us = read_bytes = 0.0
     for dot, instruction in (footprint.dot, main), *others:
         # Each warp of a wgmma takes 16 rows. In a chain, those left over repeat the others' work.
         rows = max(dot.m, 16 * warps) if dot.chained and instruction == "wgmma" else dot.m
         peak = device.peak_tflops(dot.unit if instruction else "fp32")
         peak *= dot.rate if instruction else 1
-        time_us = dot.per_step * 2 * rows * dot.n * dot.k / (peak * 1e6)
-        all_us, matrix_us = all_us + time_us, matrix_us + time_us * bool(instruction)
+        time_us += dot.per_step * 2 * rows * dot.n * dot.k / (peak * 1e6)
         read_bytes += dot.per_step * _operand_bytes(dot, rows, instruction, warps, arch.lanes)
-    return all_us, matrix_us, read_bytes
+    return time_us, read_bytes
 
 
 def _loop_spill_bytes(footprint: Footprint, usage: Usage, arch: Architecture) -> int:
@@ -161,20 +153,17 @@ def _operand_bytes(dot: Dot, rows: int, instruction: str | None, warps: int, lan
     )
 
 
-def _reuse(footprint: Footprint, in_flight: int) -> tuple[float, float, float, float, float]:
+def _reuse(footprint: Footprint, in_flight: int) -> tuple[float, float, float, float]:
     raster = footprint.raster
     if raster is None:
-        return 0, 0, 0, 0, 0
+        return 0, 0, 0, 0
     rows, cols = raster.rows, raster.cols
     row_bytes, col_bytes = raster.row_panel_bytes, raster.col_panel_bytes
     grids = footprint.tiles // (rows * cols)
-    downwards = rows > 1 and (raster.group_rows > 1 or cols == 1)
-    shared_bytes = col_bytes if downwards else row_bytes * (cols > 1)
     # The tiles in flight cover `height` x `width` of the grid, and fetch each panel once.
     height = min(max(raster.group_rows, in_flight / cols), rows)
     width = min(max(in_flight / height, 1), cols)
     return (
-        shared_bytes / max(row_bytes + col_bytes, 1),
         grids * (cols / width - 1) * rows * row_bytes,
         height * row_bytes + width * col_bytes,
         grids * (rows / height - 1) * cols * col_bytes,
@@ -185,7 +174,7 @@ def _reuse(footprint: Footprint, in_flight: int) -> tuple[float, float, float, f
 def dram_bytes(n: DotCounts, card: Card, c: Constants) -> float:
     def missed(distance_bytes: float) -> float:
         # A hashed cache starts to lose lines before it is full.
-        pressure = (distance_bytes / (c.panel_cache_share * card.cache_bytes)) ** 3
+        pressure = (distance_bytes / (c.cache_share * card.cache_bytes)) ** 3
         return pressure / (1 + pressure)
 
     again = n.row_reread_bytes * missed(n.row_distance_bytes)
@@ -198,30 +187,30 @@ def price(n: DotCounts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> C
     cold_share = moved_bytes / n.all_load_bytes
 
     # One step, as each unit sees it.
-    arithmetic = n.dot_cycles / c.matrix_boost
+    arithmetic = n.dot_cycles / (c.matrix_boost * card.matrix_speed)
     feed = n.operand_bytes * (1 + n.scalar * c.bank_conflicts) / c.shared_bytes_per_cycle
     dot = blend(n.in_place * c.overlap + in_registers * c.issue_overlap, arithmetic, feed)
-    sync = n.tma * c.tma_sync_cycles * n.pieces**0.5 + pointers * c.warp_sync_cycles
-    issue = n.copies * c.copy_cycles + n.warps * sync + n.spill_bytes / c.dot_spill_bytes_per_cycle
-    line_bytes = n.load_bytes + c.line_waste * n.wasted_bytes
-    link = n.tma * line_bytes / c.tma_bytes_per_cycle
+    access_cycles = c.access_instructions / card.issue_rate
+    issue = n.copies * access_cycles + n.warps * c.warp_sync_cycles
+    issue += n.spill_bytes / c.dot_spill_bytes_per_cycle
+    line_bytes = n.load_bytes + n.wasted_bytes
+    link = n.tma * line_bytes / c.shared_bytes_per_cycle
     link += pointers * n.load_bytes / c.load_bytes_per_cycle
-    l2 = line_bytes * (1 - c.neighbour_saving * n.shared_share) / (c.l2_merging * card.l2_bytes)
-    power = c.power_share * n.rated_flops / card.matrix_flops
+    l2 = line_bytes / (c.l2_merging * card.l2_bytes)
 
     # And as its own program does. An asynchronous dot runs on while the loop turns.
     turn = c.turn_cycles + issue * n.narrowness
-    work = n.in_place * longer(dot, turn + c.dot_exposure * dot)
-    work += in_registers * (dot * n.narrowness + turn)
+    work = n.runs_on * longer(dot, turn + c.dot_exposure * dot)
+    work += (1 - n.runs_on) * (dot * n.narrowness + turn)
     # Vector work waits for one dot, and the next dot waits for it.
-    vector = n.instructions / card.issue_rate
+    vector = n.instructions / card.issue_rate + n.shuffled_bytes / c.shared_bytes_per_cycle
     work += vector * n.narrowness + n.reductions * c.reduction_cycles
     round_trip = c.l2_latency_cycles + card.latency_cycles * cold_share**0.25 + link
     # A buffer is loaded, read and only then loaded again.
     wait = n.pipelined * (round_trip + work) / n.lead
     path = work + (1 - n.pipelined) * round_trip
 
-    epilogue = n.store_bytes / c.shared_bytes_per_cycle + n.stores * c.copy_cycles
+    epilogue = n.store_bytes / c.shared_bytes_per_cycle + n.stores * access_cycles
     epilogue += n.epilogue_instructions / card.issue_rate
     epilogue += n.epilogue_spill_bytes / c.dot_spill_bytes_per_cycle
     restart = n.restarts * round_trip + c.turn_cycles
@@ -230,17 +219,15 @@ def price(n: DotCounts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> C
     for repeats, resident, programs in waves:
         busy = resident * blend(c.issue_overlap, dot, issue + vector)
         fetch = blend(c.overlap, resident * link, programs * l2)
-        step = blend(c.overlap, longer(path, busy), fetch, wait, programs * power)
+        step = blend(c.overlap, longer(path, busy), fetch, wait)
         write = programs * n.store_bytes / card.l2_bytes
         on_chip += repeats * (n.steps * step + resident * epilogue + write + restart)
         cache += repeats * (n.steps * fetch + write)
-        compute += repeats * (n.steps * longer(busy, programs * power) + resident * epilogue)
+        compute += repeats * (n.steps * busy + resident * epilogue)
         waiting += repeats * (n.steps * round_trip / n.lead + restart)
 
-    first = waves[0]
-    dram = dram_cycles(
-        moved_bytes, first.programs * n.first_steps * n.load_bytes * cold_share, card, c
-    )
-    ramp = card.latency_cycles + n.tma * c.tma_start_cycles
-    ramp += c.fill_share * (first.resident * n.first_steps * link + write)
-    return Cycles(ramp, blend(c.dram_overlap, on_chip, dram), dram, cache, compute, waiting, 0.0)
+    dram = moved_bytes / card.dram_bytes
+    # The TMA engine first fetches its descriptors.
+    ramp = card.latency_cycles * (1 + n.tma)
+    ramp += c.fill_share * (waves[0].resident * n.first_steps * link + write)
+    return Cycles(ramp, blend(c.overlap, on_chip, dram), dram, cache, compute, waiting, 0.0)

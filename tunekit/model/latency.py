@@ -10,6 +10,9 @@ from tunekit.model.constants import Card, Constants, card, constants
 from tunekit.model.resources import Usage, estimate
 from tunekit.model.schedule import Cycles, Wave, waves
 
+# What a pair of events adds to a launch. Between them, an empty kernel takes an H100 3.1 us.
+_EVENTS_US = 2.5
+
 
 class Demand(NamedTuple):
     """What one launch asks of the chip."""
@@ -42,17 +45,29 @@ def demands(footprint: Footprint, usage: Usage, device: Device) -> list[Demand]:
     return [Demand.of(footprint, usage, device), *minor]
 
 
+def timer_us(footprint: Footprint, device: Device) -> float:
+    """What timing a launch by itself on flushed caches adds to its time in a CUDA graph."""
+    if not footprint.flushed:
+        return 0.0
+    # The flush leaves L2 dirty. Reads force those lines out, and writes leave as many behind.
+    rates, written_bytes = card(device), footprint.tiles * footprint.tile_store_bytes
+    net_bytes, dirty_bytes = max(footprint.dram_bytes - 2 * written_bytes, 0), rates.cache_bytes / 2
+    evicted_bytes = dirty_bytes * net_bytes / (dirty_bytes + net_bytes)
+    return _EVENTS_US + evicted_bytes / rates.dram_bytes / device.clock_mhz
+
+
 class Prediction:
     """The time of a config that can launch, and where it goes."""
 
-    __slots__ = ("_cycles", "_demands", "_device", "time_us")
+    __slots__ = ("_cycles", "_demands", "_device", "_timer_us", "time_us")
 
     def __init__(self, footprint: Footprint, usage: Usage, device: Device) -> None:
         rates, habits = card(device), constants(device.arch.name)
         self._device, self._demands = device, demands(footprint, usage, device)
         self._cycles = [demand.price(rates, habits) for demand in self._demands]
         total = sum(rates.launch_cycles + each.ramp + each.steady for each in self._cycles)
-        self.time_us = total / device.clock_mhz
+        self._timer_us = timer_us(footprint, device)
+        self.time_us = total / device.clock_mhz + self._timer_us
 
     @property
     def parts_us(self) -> dict[str, float]:
@@ -60,20 +75,21 @@ class Prediction:
         main, clock = self._cycles[0], self._device.clock_mhz
         parts = {"launch": card(self._device).launch_cycles, "ramp": main.ramp, "body": main.steady}
         parts_us = {name: cycles / clock for name, cycles in parts.items()}
+        parts_us["launch"] += self._timer_us
         others_us = self.time_us - sum(parts_us.values())
         return parts_us | ({"other launches": others_us} if self._cycles[1:] else {})
 
     @property
     def limits_us(self) -> dict[Bound, float]:
         """The time that each limit alone would take."""
-        launch = card(self._device).launch_cycles
+        launch, clock = card(self._device).launch_cycles, self._device.clock_mhz
         cycles: dict[Bound, float] = {
             "memory": sum(max(each.dram, each.cache) for each in self._cycles),
             "compute": sum(each.compute for each in self._cycles),
             "latency": sum(each.waiting for each in self._cycles),
-            "launch": sum(launch + each.dispatch for each in self._cycles),
+            "launch": sum(launch + each.dispatch for each in self._cycles) + self._timer_us * clock,
         }
-        return {name: value / self._device.clock_mhz for name, value in cycles.items()}
+        return {name: value / clock for name, value in cycles.items()}
 
     @property
     def bound(self) -> Bound:

@@ -30,6 +30,7 @@ ROW_TERMS = (
 DOT_TERMS = (
     "base",
     "accumulator",
+    "held",  # any other value that is live at the dot
     "fragment",  # a register of a step's operands
     "async_load",  # a pointer that feeds the pipeline
     "direct_load",  # a pointer and the values that it fetches
@@ -101,7 +102,11 @@ def holdings(
         )
 
     outputs = dot.m * dot.n
-    accumulators = outputs / threads
+    # Each warp of a chained wgmma has 16 rows, and those left over repeat the others'.
+    copies = (
+        max(16 * footprint.num_warps / dot.m, 1) if dot.chained and instruction == "wgmma" else 1
+    )
+    accumulators = copies * outputs / threads
     loads = async_loads = stores = 0.0
     if not dot.tma:
         wide_bytes = footprint.wide_buffer_bytes
@@ -114,7 +119,8 @@ def holdings(
     uniform = dot.k * dot.item_bytes >= threads * width
     return instruction or "fma", (
         1.0,
-        accumulators + footprint.carried_bytes / 4 / threads,
+        accumulators,
+        copies * footprint.carried_bytes / 4 / threads,
         # A warp's share of the output is near square, and it reads a strip along each side.
         math.sqrt(accumulators) * dot.k * dot.item_bytes / 16,
         async_loads,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from tunekit.core.arithmetic import cdiv
 from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
-from tunekit.model.constants import Card, Constants
 from tunekit.model.resources import TENSOR_COLUMNS, Usage
 
 
@@ -44,12 +43,6 @@ def waves(footprint: Footprint, usage: Usage, device: Device) -> tuple[Wave, Wav
     # A long tile outlasts the others. It then has its SM to itself, and may have started early.
     overhang = (footprint.longest - 1) / resident**0.5 / (1 + bool(full))
     return Wave(full, resident, slots), Wave(1 + overhang, cdiv(last + 1, device.sms), last + 1)
-
-
-def dram_cycles(moved_bytes: float, in_flight_bytes: float, card: Card, c: Constants) -> float:
-    """The more that is asked for at once, the more often DRAM must change rows."""
-    crowding: float = 1 + c.crowding * (in_flight_bytes / card.cache_bytes) ** 0.5
-    return moved_bytes * crowding / (c.dram_boost * card.dram_bytes)
 
 
 def blend(sharpness: float, first: float, second: float, *others: float) -> float:

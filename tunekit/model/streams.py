@@ -6,7 +6,7 @@ from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
 from tunekit.model.constants import Card, Constants
 from tunekit.model.resources import Usage, pipelined
-from tunekit.model.schedule import Cycles, Wave, blend, dram_cycles, longer
+from tunekit.model.schedule import Cycles, Wave, blend, longer
 
 
 class StreamCounts(NamedTuple):
@@ -39,7 +39,6 @@ class StreamCounts(NamedTuple):
     # What the programs in flight would keep in the caches for a second reading, and L1's room.
     kept_bytes: int
     l1_bytes: int
-    in_flight_bytes: int
     # How many independent loads an SM goes through.
     phases: float
 
@@ -79,14 +78,13 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Str
         reread_bytes=footprint.tiles * footprint.tile_reread_bytes,
         kept_bytes=wave.programs * footprint.tile_reread_bytes + 1,
         l1_bytes=l1_bytes * min(wave.programs, device.sms),
-        in_flight_bytes=wave.programs * lead * load_bytes,
         phases=(wave.repeats + 1) * wave.resident * (steps if ahead else 1),
     )
 
 
 def dram_bytes(n: StreamCounts, card: Card, c: Constants) -> float:
     # The second reading goes backwards, and so finds as much as the caches hold.
-    room = c.row_cache_share * card.cache_bytes + c.l1_share * n.l1_bytes
+    room = c.cache_share * (card.cache_bytes + n.l1_bytes)
     missed = longer(1 - room / n.kept_bytes, 0)
     return n.dram_bytes + n.reread_bytes * missed + n.all_spill_bytes * c.spill_leak
 
@@ -94,19 +92,21 @@ def dram_bytes(n: StreamCounts, card: Card, c: Constants) -> float:
 def price(n: StreamCounts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> Cycles:
     instructions = n.instructions + n.accesses * c.access_instructions
     instructions += n.staged * c.staging_instructions
-    issue = instructions * n.warps / card.issue_rate + n.detour_bytes / c.detour_bytes_per_cycle
+    issue = instructions * n.warps / card.issue_rate + n.detour_bytes / c.load_bytes_per_cycle
     link = n.link_bytes / c.load_bytes_per_cycle
 
-    # One program's own path. Long code without a loop outgrows the instruction cache.
-    pace = c.instruction_cycles * (1 + instructions / n.steps / c.cached_instructions)
-    running = instructions * pace + c.issue_wait * issue
+    # One program's own path.
+    running = instructions * c.instruction_cycles
     work = running + n.reductions * c.reduction_cycles
-    work += n.barriers * (c.reduction_cycles + n.warps * c.warp_sum_cycles)
+    work += n.barriers * (c.reduction_cycles + n.warps * c.warp_sync_cycles)
     # The more that a thread loads, the less of it the compiler has in flight at once.
-    cold = card.latency_cycles * (c.loaded_latency + (n.thread_bytes / c.batch_bytes) ** 2)
-    waits = n.cold_loads * cold
-    loop = n.pipelined * longer(work, (waits + work) / n.lead) + (1 - n.pipelined) * (work + waits)
-    path = cold + n.lookups * card.latency_cycles + loop
+    cold = card.latency_cycles * (1 + n.thread_bytes / c.batch_bytes)
+    # A pipeline has all of it in flight, and takes it through L2 and shared memory.
+    round_trip = card.latency_cycles + c.l2_latency_cycles + link / n.steps
+    loop = n.pipelined * longer(work, (n.cold_loads * round_trip + work) / n.lead)
+    loop += (1 - n.pipelined) * (n.cold_loads * cold + work)
+    # What is looked up is mostly a table that other programs have brought into L2.
+    path = cold + n.lookups * c.l2_latency_cycles + loop
 
     # Programs that share an SM hide each other's waits, until one of its units is full.
     each = blend(c.overlap, issue, link, c.dispatch_cycles)
@@ -115,11 +115,11 @@ def price(n: StreamCounts, waves: tuple[Wave, Wave], card: Card, c: Constants) -
         on_chip += repeats * blend(c.issue_overlap, path, resident * each)
         rounds, tiles = rounds + repeats, tiles + repeats * resident
 
-    dram = dram_cycles(dram_bytes(n, card, c), n.in_flight_bytes, card, c)
+    dram = dram_bytes(n, card, c) / card.dram_bytes
     # With few phases, the SMs load together and then compute together, and DRAM idles.
-    sharpness = 1 + (c.dram_overlap - 1) * n.phases / (n.phases + c.mixing_phases)
-    ramp = (c.issue_wait * waves[0].resident * issue + c.tail_cycles * instructions) / n.steps
-    ramp += tiles * n.column_sums * c.column_sum_cycles
+    sharpness = 1 + (c.overlap - 1) * n.phases / (n.phases + c.mixing_phases)
+    # No load is left to hide the last step. Partial sums conflict, and so take a cycle each.
+    ramp = c.fill_share * cold + running / n.steps + tiles * n.column_sums
     steady = blend(sharpness, on_chip, dram)
     waiting, dispatch = rounds * (path - running), tiles * c.dispatch_cycles
     return Cycles(ramp, steady, dram, tiles * link, tiles * issue, waiting, dispatch)

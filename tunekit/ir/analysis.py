@@ -119,15 +119,16 @@ class Analysis:
         sizes = (*map(int, grid(bound) if callable(grid) else grid), 1, 1)[:3]
         if min(sizes) < 1:
             raise Unmodeled("its grid is empty")
-        tensors: list[Tensor] = []
+        named: dict[Any, Tensor] = {}
         values = code.signature.runtime_values(bound)
-        arguments = tuple(n for name, value in values for n in _numbers(name, value, tensors))
+        arguments = tuple(n for name, value in values for n in _numbers(name, value, named))
+        tensors = tuple(named.values())
 
         def profile() -> Profile:
             program = _cached(self._programs, code.key, code.program)
             return Profile(Sample(program, arguments, tensors, sizes), self._device)
 
-        found = _cached(self._profiles, (code.key, arguments, tuple(tensors), sizes), profile)
+        found = _cached(self._profiles, (code.key, arguments, tensors, sizes), profile)
         stages = 3 if self._device.arch.vendor == "nvidia" else 2
         return found.footprint(Config({"num_warps": 4, "num_stages": stages} | options))
 
@@ -205,7 +206,7 @@ def _cached(cache: dict[Any, T | Unmodeled], key: Any, work: Callable[[], T]) ->
     return found
 
 
-def _numbers(name: str, value: Any, tensors: list[Tensor]) -> Iterator[Any]:
+def _numbers(name: str, value: Any, tensors: dict[Any, Tensor]) -> Iterator[Any]:
     """An argument as the IR takes it. A tensor is added to `tensors`, and becomes an address."""
     if isinstance(value, Descriptor) or hasattr(value, "block_shape"):
         described = value.operand if isinstance(value, Descriptor) else value
@@ -213,8 +214,10 @@ def _numbers(name: str, value: Any, tensors: list[Tensor]) -> Iterator[Any]:
         shape, strides = tuple(described.shape), tuple(described.strides)
         yield from (Window(base, shape, strides), *shape, *strides)
     elif isinstance(value, Operand) or hasattr(value, "data_ptr"):
-        tensors.append(_tensor(name, value))
-        yield len(tensors) << ADDRESS_BITS
+        # An operand may be passed twice, as through descriptors with different blocks.
+        key = value if isinstance(value, Operand) else len(tensors)
+        tensors.setdefault(key, _tensor(name, value))
+        yield list(tensors).index(key) + 1 << ADDRESS_BITS
     else:
         yield int(value) if isinstance(value, int) else value
 

@@ -212,7 +212,8 @@ def price(n: DotCounts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> C
 
     epilogue = n.store_bytes / c.shared_bytes_per_cycle + n.stores * access_cycles
     epilogue += n.epilogue_instructions / card.issue_rate
-    epilogue += n.epilogue_spill_bytes / c.dot_spill_bytes_per_cycle
+    # What it spills is stored and then loaded, with no dot to hide either.
+    epilogue += 2 * n.epilogue_spill_bytes / c.dot_spill_bytes_per_cycle
     restart = n.restarts * round_trip + c.turn_cycles
 
     on_chip = cache = compute = waiting = write = 0.0

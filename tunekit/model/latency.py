@@ -75,21 +75,21 @@ class Prediction:
         main, clock = self._cycles[0], self._device.clock_mhz
         parts = {"launch": card(self._device).launch_cycles, "ramp": main.ramp, "body": main.steady}
         parts_us = {name: cycles / clock for name, cycles in parts.items()}
-        parts_us["launch"] += self._timer_us
+        parts_us |= {"timer": self._timer_us} if self._timer_us else {}
         others_us = self.time_us - sum(parts_us.values())
         return parts_us | ({"other launches": others_us} if self._cycles[1:] else {})
 
     @property
     def limits_us(self) -> dict[Bound, float]:
         """The time that each limit alone would take."""
-        launch, clock = card(self._device).launch_cycles, self._device.clock_mhz
+        launch = card(self._device).launch_cycles
         cycles: dict[Bound, float] = {
             "memory": sum(max(each.dram, each.cache) for each in self._cycles),
             "compute": sum(each.compute for each in self._cycles),
             "latency": sum(each.waiting for each in self._cycles),
-            "launch": sum(launch + each.dispatch for each in self._cycles) + self._timer_us * clock,
+            "launch": sum(launch + each.dispatch for each in self._cycles),
         }
-        return {name: value / clock for name, value in cycles.items()}
+        return {name: value / self._device.clock_mhz for name, value in cycles.items()}
 
     @property
     def bound(self) -> Bound:

@@ -46,7 +46,7 @@ def estimate(footprint: Footprint, arch: Architecture) -> Usage:
     threads = warps * arch.lanes
     if dot and instruction == "wgmma" and dot.m * dot.n > (budget - _ADDRESS_REGISTERS) * threads:
         # An instruction takes its accumulators all at once, so they spill together.
-        spill_bytes = max(spill_bytes, 2 * dot.m * dot.n // threads)
+        spill_bytes = max(spill_bytes, 4 * dot.m * dot.n // threads)
     elif footprint.live_bytes > 4 * budget * threads and arch.vendor == "nvidia":
         # ptxas gives up on such a tile, and keeps all of it on the stack.
         registers = min(budget, _GIVEN_UP_REGISTERS)

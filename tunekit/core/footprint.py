@@ -114,6 +114,8 @@ class Footprint(Struct, frozen=True, kw_only=True):
     tile_accesses: int = 0
     # Loads that a program waits for before it can start on its steps.
     tile_lookups: int = 0
+    # Small loads that each step of a pipelined dot waits for.
+    step_lookups: int = 0
     # What a tile reads a second time, and finds in L2 if it is still there.
     tile_reread_bytes: int = 0
     raster: Raster | None = None

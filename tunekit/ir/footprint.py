@@ -294,14 +294,18 @@ class Profile:
         layout = Layout(
             threads, lanes, -1 if axis is None else axis - len(shape), lead.owned if lead else 1
         )
+        ops = [0.0, 0.0]
         if len(shape) == 1 and any(math.prod(s) > shape[0] for s, _ in self._spread.values()):
-            # No load decides the layout of an outer product, so it keeps Triton's default.
+            # No load decides the layout of an outer product, so it keeps Triton's default. Each
+            # thread fetches its own copies of the vectors' values.
             layout = Layout(threads, lanes, -1, 1)
+            for access in self._accesses:
+                if spread := self._spread.get(access.site.op):
+                    ops[0] += access.runs * access.site.tile.elements * layout.spread(*spread)[0]
         crossings = [
             (sample.count(op), instructions.crossing(op, layout, self._is_in_matrix(op)))
             for op in self._reductions
         ]
-        ops = [0.0, 0.0]
         for (elements, between, spread), count in self._vector_ops.items():
             copies = layout.spread(*spread)[0] if spread else 1
             ops[between] += count * max(elements * copies, threads)
@@ -325,10 +329,9 @@ class Profile:
         if base.load_width_bytes < ASYNC_BYTES and wide:
             fields["wide_buffer_bytes"] = sum(a.site.tile.size_bytes for a in wide)
             fields["wide_load_bytes"] = _narrowest(wide)
-        elif self._main and any(a.site.tile.size_bytes < ASYNC_BYTES * threads for a in staged):
-            # A vector with under 4 bytes for each thread is loaded by the step that needs it.
-            late = any(a.site.tile.bits < 32 and a not in wide for a in staged)
-            fields["tile_lookups"] = base.tile_lookups + late * base.steps
+        elif wide:
+            # A vector with under 4 bytes for each thread is left out of the pipeline.
+            fields["step_lookups"] = int(len(wide) < len(staged))
         return replace(base, **fields)
 
     def _restaged_bytes(self, warps: int) -> Iterator[float]:
@@ -359,8 +362,6 @@ class Profile:
         columns = max(width, min(threads * layout.vector, elements))
 
         def issued(access: Access) -> int:
-            if (spread := self._spread.get(access.site.op)) and len(shape) == 1:
-                return max(access.site.tile.elements * layout.spread(*spread)[0], threads)
             shared = access.site.tile.elements == width < elements
             return max(access.issued(threads), shared * columns // access.vector)
 

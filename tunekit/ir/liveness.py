@@ -66,7 +66,8 @@ def peak(program: Program, size: Callable[[Value], int]) -> Held:
         return loaded.type.size_bytes if loaded.op in program.sites else size(value)
 
     for value, start in born.items():
-        for changes, amount in (full, size(value)), (packed, packed_size(value)):
+        widened = packed_size(value) if value.op in program.sites else size(value)
+        for changes, amount in (full, widened), (packed, packed_size(value)):
             changes[start] += amount
             changes[int(dies[value] + 0.5)] -= amount
     live = live_packed = 0

@@ -33,6 +33,7 @@ class DotCounts(NamedTuple):
     scalar: bool
     # The round trips to memory that starting on a tile costs; a flattened loop hides them.
     restarts: int
+    lookups: int
     # The dots: their cycles at the datasheet's rate, and their reads of shared memory.
     dot_cycles: float
     operand_bytes: float
@@ -71,6 +72,8 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Dot
     stored_bytes = 0 if footprint.store_buffer_bytes else footprint.tile_store_bytes
     loop_spill_bytes = _loop_spill_bytes(footprint, usage, device.arch)
     row_reread, row_distance, col_reread, col_distance = _reuse(footprint, wave.programs)
+    # Only a persistent program can load its next tile ahead. The ramp has the first wave's wait.
+    flattened = dot.tma and not footprint.tiles == footprint.programs > wave.programs
     return DotCounts(
         steps=footprint.steps,
         warps=warps,
@@ -81,7 +84,8 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Dot
         in_place=instruction in READ_IN_PLACE,
         runs_on=instruction in READ_IN_PLACE and not dot.awaited,
         scalar=instruction is None,
-        restarts=2 if dot.pieces > 1 else int(not dot.tma) + footprint.tile_lookups,
+        restarts=2 if dot.pieces > 1 else int(not flattened) + footprint.tile_lookups,
+        lookups=footprint.step_lookups * ahead,
         dot_cycles=dot_us * device.sms * device.clock_mhz,
         operand_bytes=operand_bytes,
         instructions=footprint.step_vector_ops / lanes,
@@ -205,10 +209,12 @@ def price(n: DotCounts, waves: tuple[Wave, Wave], card: Card, c: Constants) -> C
     # Vector work waits for one dot, and the next dot waits for it.
     vector = n.instructions / card.issue_rate + n.shuffled_bytes / c.shared_bytes_per_cycle
     work += vector * n.narrowness + n.reductions * c.reduction_cycles
+    work += n.lookups * c.l2_latency_cycles
     round_trip = c.l2_latency_cycles + card.latency_cycles * cold_share**0.25 + link
     # A buffer is loaded, read and only then loaded again.
     wait = n.pipelined * (round_trip + work) / n.lead
-    path = work + (1 - n.pipelined) * round_trip
+    # Without a pipeline, the threads themselves store the operands to shared memory.
+    path = work + (1 - n.pipelined) * (round_trip + n.load_bytes / c.shared_bytes_per_cycle)
 
     epilogue = n.store_bytes / c.shared_bytes_per_cycle + n.stores * access_cycles
     epilogue += n.epilogue_instructions / card.issue_rate

@@ -131,7 +131,7 @@ def _size(config: Config) -> int:
 
 
 def _block_rows(problem: Problem, config: Config) -> int:
-    """As many as fit. A multiple of eight has no edges to store, which is worth a quarter of them."""
+    """As many as fit. A multiple of eight has no edges to store, which is worth a quarter."""
     size, cols = _size(config), problem.shape[1]
     most, aligned = (size - 7) // cols, size // cols // 8 * 8
     return aligned if 4 * aligned >= 3 * most else most

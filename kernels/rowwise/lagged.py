@@ -132,11 +132,11 @@ def exchange(
             bits = _bits(results[i])
             tl.store(words + target * stride + i * chunks + chunk, bits, target < rows)
             known += (tl.where(slot == tl.where(target == row, chunk, -1), bits, found[i]),)  # type: ignore[assignment]
-        found, target, chunk = known, row, _first_missing(known, slot)  # type: ignore[assignment]
+        found, target, chunk = known, row, _first_missing(known, slot)
         while (chunk < chunks) & (polls < _POLLS):
             found = _poll(words + row * stride + slot, found, chunks)
             chunk, polls = _first_missing(found, slot), polls + 1
-    return [bits.to(tl.float32, bitcast=True) for bits in found]
+    return [bits.to(tl.float32, bitcast=True) for bits in found]  # type: ignore[var-annotated]
 
 
 @triton.jit

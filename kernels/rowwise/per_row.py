@@ -99,12 +99,12 @@ class PerRow:
         if not config["SPLIT"]:
             arguments |= {"partials": None, "SLOTS": 1, "PHASE": "loop" if chunks > 1 else "single"}
             return [Launch.of(self.function, programs, config, **arguments)]
-        arguments["partials"] = geometry.partials(rows, chunks)
+        arguments["partials"] = partials = geometry.partials(rows, chunks)
         arguments["SLOTS"] = geometry.partial_slots(chunks, config, device)
         if lag := _lag_rows(problem, config, device):
             arguments |= {"lag": Varying(lag), "PHASE": "lagged"}
             main = Launch.of(self.function, (rows + lag) * chunks, config, **arguments)
-            return [lagged.clear_launch(arguments["partials"], device), main]
+            return [lagged.clear_launch(partials, device), main]
         launch = partial(Launch.of, self.function, programs * chunks, config, **arguments)
         reducing = [launch(PHASE="partial").minor()] if self.reductions else []
         return [*reducing, launch(PHASE="combine")]

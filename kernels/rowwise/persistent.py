@@ -152,7 +152,7 @@ class Persistent:
             wide = min(*widths, *(m.align_bytes for m in matrices)) == 16
             own = {"lag": Varying(config.count("LAG") * groups), "PHASE": "lagged"}
             main = launch(**own, PREFETCH=wide and supports_pdl(device))
-            plan = [lagged.clear_launch(arguments["partials"], device), main]
+            plan = [lagged.clear_launch(geometry.partials(rows, chunks), device), main]
         elif chunks > 1:
             plan = [launch(PHASE="partial", sums=None).minor(), launch(PHASE="combine")]
         else:

@@ -85,7 +85,7 @@ def sampled(target: str, set_aside: bool) -> Iterator[Observation]:
     for each in read(target).compiles:
         if each.case.set_aside == set_aside and each.usage:
             task = each.case.task(target)
-            arch, footprint = task.device.arch, task.footprint(Config(each.config))
+            arch, footprint = task.device.arch, task.footprint(task.complete(Config(each.config)))
             compiled = resources(each.usage, arch)
             yield Observation(each.case.kernel, arch, footprint, each.status == "ok", compiled)
 

@@ -20,10 +20,14 @@ FOLDER = Path(__file__).parents[2] / "studies" / "sweeps"
 class Sweep:
     def __init__(self, path: Path) -> None:
         self.name = path.name.removesuffix(".json.gz")
-        self.study = study = load(path)
+        study = load(path)
         self.task = Task(
             registry.find(study.kernel), study.problem, catalog.find(study.device.name)
         )
+        # Knobs that are newer than the sweep were off.
+        newer = {k: v for k, v in self.task.default().items() if k not in study.best.config}
+        trials = tuple(replace(t, config=t.config.replace(**newer)) for t in study.trials)
+        self.study = study = replace(study, trials=trials)
         self.times_us = {trial.config: trial.time_us for trial in study.trials if trial.time_us}
         self.best_us = study.best.time_us
         # The whole space, or a uniform draw from it.

@@ -73,12 +73,7 @@ def compile_source(source: Source, arch: Architecture) -> Any:
         function = getattr(importlib.import_module(source.module), source.function)
     signature = {p.name: p.type for p in source.parameters}
     constants = {p.name: p.constant for p in source.parameters if p.type == "constexpr"}
-    language = ASTSource
-    if getattr(function, "is_gluon", bool)():
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        language = GluonASTSource
-    tree = language(function, signature, constants, attributes)
+    tree = ASTSource(function, signature, constants, attributes)
     return triton.compile(tree, target=target, options=with_fp_fusion(source.options))
 
 

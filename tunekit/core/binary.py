@@ -89,8 +89,7 @@ def _parameter(name: str, value: Any) -> Parameter:
         return Parameter(name, pointer, None, value.align_bytes, value.size_bytes < 2**31)
     if isinstance(value, Descriptor):
         block = f"{TRITON_DTYPES[value.operand.dtype]}{list(value.block)}"
-        layout = f",{value.layout}" if value.layout else ""
-        return Parameter(name, f"tensordesc<{block}{layout}>")
+        return Parameter(name, f"tensordesc<{block}>")
     if isinstance(value, bool):
         return Parameter(name, "u1")
     if isinstance(value, float):

@@ -100,8 +100,6 @@ class Descriptor(Struct, frozen=True):
 
     operand: Operand
     block: tuple[int, ...]
-    # For Gluon: the `repr` of the block's layout in shared memory.
-    layout: str | None = None
 
 
 class Varying(int):

@@ -108,7 +108,7 @@ def broadcasts(ops: list[Op], program: Program) -> dict[Op, tuple[tuple[int, ...
             return []
         return [each for each in op.operands if each.type.elements == value.type.elements]
 
-    found = {}
+    found: dict[Op, tuple[tuple[int, ...], int]] = {}
     for op in ops:
         if op.name == "tt.broadcast" and op.results[0] not in program.indices:
             shape, narrow = op.results[0].type.shape, op.operands[0].type.shape

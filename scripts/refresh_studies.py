@@ -37,6 +37,6 @@ with Machine(None, "measure") as machine:
         study = studies[path]
         if args.bench and study.best:
             results.append(compare(machine, task, study.best, peers=False))
-            args.bench.write_bytes(msgspec.json.encode({"results": results}, enc_hook=dict))
+            args.bench.write_bytes(msgspec.json.encode({"results": results}))
         rivals = {name: timing.time_us for name, timing in study.baselines.items()}
         print(path.stem, study.best and study.best.time_us, rivals, flush=True)

@@ -65,7 +65,8 @@ def footprint(combine: Footprint, step_loads: int, partials: Operand) -> Footpri
     return replace(
         combine,
         tile_accesses=combine.tile_accesses + combine.steps * step_loads,
-        tile_vector_ops=3 * combine.tile_vector_ops // 2,
+        # The count has the reduction already, so the chunk ahead adds only its conversion and mask.
+        tile_vector_ops=5 * combine.tile_vector_ops // 4,
         tile_barriers=combine.tile_barriers + 2 * combine.steps,
         minor=(clearing,),
     )

@@ -37,6 +37,8 @@ _MAX_SINGLE_PASS_COLS = 65536
 _SPLIT_PROGRAMS_PER_SM = 24
 # For shorter rows, in all the inputs, L2 holds what the loop reads twice.
 _MIN_LAGGED_BYTES = 2**16
+# From here on, realigning each row costs less than FLAT's trips through shared memory.
+_WIDE_FLAT_COLS = 512
 # The shares of L2 that the chunks in between may take.
 _LAG_SHARES = 0.165, 0.21, 0.125
 
@@ -241,7 +243,8 @@ def _shortlist(cost: PerRow, problem: Problem, device: Device) -> Iterator[Confi
     load_bytes = access_bytes(problem.item_bytes, cols)
     yield from itertools.islice(_lagged(cost, problem, device), 1)
     # FLAT compiles for each width. Weights fix that, but a softmax may meet a new one at any call.
-    yield from itertools.islice(_flat(cost, problem, device), int(cost.shared_vectors > 0))
+    if cost.shared_vectors and cols < _WIDE_FLAT_COLS:
+        yield from itertools.islice(_flat(cost, problem, device), 1)
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
     ):

@@ -303,14 +303,15 @@ def _shortlist(cost: Persistent, problem: Problem, device: Device) -> Iterator[C
     rows, cols = problem.shape
     load_bytes = access_bytes(problem.item_bytes, cols)
     pipelined = can_pipeline(device.arch, load_bytes)
-    for others in _lagged, _flat:
-        yield from itertools.islice(others(cost, problem, device), 1)
+    yield from itertools.islice(_flat(cost, problem, device), 1)
     # The values that an SM should work on at a time. A pipeline has further ones in flight.
     low, high = (2900, 5800) if pipelined else (4096, 8192)
     small = rows * cols < low * device.sms
     extra = geometry.extra_width(cols)
     widths = [(n, extra) for n in knobs["BLOCK_N"] if n < cols <= n + extra]
     if cols > _MAX_SINGLE_PASS_COLS:
+        # A row that two pieces hold is faster so, although the model expects it to spill.
+        yield from itertools.islice(_lagged(cost, problem, device), int(not widths))
         widths += [(n, 0) for n in knobs["BLOCK_N"]]
     elif pipelined or not widths:
         widths.append((next_power_of_2(cols), 0))

@@ -1,11 +1,11 @@
 """FLAT, for both row schedules: where it applies, its launch, its configs and its footprint.
 
 The run has as many values as the tile of BLOCK_M x BLOCK_N. Matrices that are strided, or do not
-end on a 16-byte boundary, get that tile and the kernel's ordinary function.
+end on a 16-byte boundary, get the model's pick among the other configs.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from tunekit.core.launch import Launch, Operand
 from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.kernels._register_cap import cap_settings
 from tunekit.kernels.rowwise import geometry
+from tunekit.model.assess import fastest_first
 
 # A vector must not span three rows, and a run must hold a few.
 _MIN_COLS, _MAX_COLS = 8, 2047
@@ -108,6 +109,17 @@ def runs_flat(problem: Problem, config: Config, *matrices: Operand) -> bool:
         (m.strides[0], m.align_bytes, ITEM_BYTES[m.dtype]) == (cols, 16, 2) for m in matrices
     )
     return bool(config["FLAT"]) and dense and problem.item_bytes == 2 and rows * cols % 8 == 0
+
+
+def replacement(
+    shortlist: Iterable[Config],
+    footprint: Callable[[Config], Footprint],
+    default: Config,
+    device: Device,
+) -> Config:
+    """What runs where FLAT cannot, so that a winner with FLAT still serves its whole bucket."""
+    footprints = {config: footprint(config) for config in shortlist if not config["FLAT"]}
+    return next(iter(fastest_first(footprints, device)), default)
 
 
 def unsupported(problem: Problem, config: Config) -> str | None:

@@ -73,7 +73,10 @@ def partials(rows: int, chunks: int) -> Operand:
 
 
 def partial_slots(chunks: int, config: Config, device: Device) -> int:
-    """The width at which to load partial results. In a narrower tile, every thread loads all."""
+    """The width at which to load partial results. In a narrower tile, threads repeat the loads.
+
+    LAG must not have that: two warps could poll one slot, disagree, and part at a barrier.
+    """
     return max(next_power_of_2(chunks), num_threads(config, device) // config.count("BLOCK_M"))
 
 

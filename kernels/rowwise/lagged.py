@@ -35,6 +35,12 @@ def is_offered(problem: Problem, device: Device) -> bool:
     return wide and device.arch.vendor == "nvidia"
 
 
+def saves_traffic(problem: Problem, inputs: int, device: Device) -> bool:
+    """Smaller inputs stay in L2 for a second launch."""
+    rows, cols = problem.shape
+    return inputs * rows * cols * problem.item_bytes > device.l2_bytes
+
+
 @triton.jit
 def clear(partials: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -74,7 +80,7 @@ def footprint(combine: Footprint, step_loads: int, partials: Operand) -> Footpri
 
 @triton.jit
 def behind(row: tl.tensor, lag: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """The row to write while `row` is reduced. Until there is one, it is past the end."""
+    """The row to write while `row` is reduced. At first it is `rows`, which every mask rejects."""
     return row if lag is None else tl.where(row < lag, rows, row - lag)
 
 

@@ -77,12 +77,15 @@ class PerRow:
     def footprint(self, problem: Problem, config: Config, device: Device) -> Footprint:
         if self.flat and flat.runs_flat(problem, config):
             return self.flat.footprint(problem, config, device, self.inputs, self.outputs, 0)
+        config = _replacement(self, problem, device) if config.get("FLAT") else config
         return _footprint(self, problem, config, device)
 
     def launches(
         self, problem: Problem, config: Config, device: Device, **given: Any
     ) -> list[Launch]:
         matrices = geometry.matrices(self.function, given)
+        if config.get("FLAT") and not flat.runs_flat(problem, config, *matrices):
+            config = _replacement(self, problem, device)
         first = matrices[0]
         (rows, cols), item, width = first.shape, ITEM_BYTES[first.dtype], tile_width(config)
         align = _realigned_values(matrices) if config["REALIGN"] else 1
@@ -96,7 +99,7 @@ class PerRow:
             "ALIGN": align,
             "lag": None,
         }
-        if self.flat and flat.runs_flat(problem, config, *matrices):
+        if self.flat and config["FLAT"]:
             return [self.flat.launch(problem, config, device, **arguments)]
         if not config["SPLIT"]:
             arguments |= {"partials": None, "SLOTS": 1, "PHASE": "loop" if chunks > 1 else "single"}
@@ -170,6 +173,12 @@ def _flat(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
         yield from cost.flat.configs(problem, device, _default(cost, problem, device))
 
 
+def _replacement(cost: PerRow, problem: Problem, device: Device) -> Config:
+    footprint = partial(_footprint, cost, problem, device=device)
+    shortlist, default = _shortlist(cost, problem, device), _default(cost, problem, device)
+    return flat.replacement(shortlist, footprint, default, device)
+
+
 def _lagged(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
     """The likeliest comes first. A lag must exceed the resident programs, and fit in L2."""
     (rows, cols), item = problem.shape, problem.item_bytes
@@ -241,7 +250,8 @@ def _shortlist(cost: PerRow, problem: Problem, device: Device) -> Iterator[Confi
     knobs, allowed = _rules(cost, problem, device)
     (rows, cols), default = problem.shape, _default(cost, problem, device)
     load_bytes = access_bytes(problem.item_bytes, cols)
-    yield from itertools.islice(_lagged(cost, problem, device), 1)
+    if lagged.saves_traffic(problem, cost.inputs, device):
+        yield from itertools.islice(_lagged(cost, problem, device), 1)
     # FLAT compiles for each width. Weights fix that, but a softmax may meet a new one at any call.
     if cost.shared_vectors and cols < _WIDE_FLAT_COLS:
         yield from itertools.islice(_flat(cost, problem, device), 1)

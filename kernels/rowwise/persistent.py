@@ -130,10 +130,11 @@ class Persistent:
     ) -> list[Launch]:
         """A gradient that is missing from `given` is not written."""
         rows, cols = problem.shape[0], given.get("cols", problem.shape[1])
-        groups, chunks = _grid(problem, config, device)
         matrices = geometry.matrices(self.function, given)
-        is_flat = self.flat and flat.runs_flat(problem, config, *matrices, given["dx"])
-        groups = flat.programs(problem, config, device) if is_flat else groups
+        if config.get("FLAT") and not flat.runs_flat(problem, config, *matrices, given["dx"]):
+            config = _replacement(self, problem, device)
+        groups, chunks = _grid(problem, config, device)
+        groups = flat.programs(problem, config, device) if config.get("FLAT") else groups
         grads = {name: given.get(name) for name in ("dweight", "dbias")}
         sums = _column_sums(groups, self.num_grads, cols) if any(grads.values()) else None
         arguments = geometry.common_arguments(given, rows, config, device) | {
@@ -145,10 +146,11 @@ class Persistent:
             "PREFETCH": False,
         }
         launch = partial(Launch.of, self.function, groups * chunks, config, **arguments)
-        if self.flat and is_flat:
+        if self.flat and config["FLAT"]:
             plan = [self.flat.launch(problem, config, device, **arguments)]
         elif config.get("LAG"):
-            widths = (access_bytes(ITEM_BYTES[m.dtype], cols, m.strides[0]) for m in matrices)
+            sizes = cols, tile_width(config)
+            widths = (access_bytes(ITEM_BYTES[m.dtype], *sizes, m.strides[0]) for m in matrices)
             wide = min(*widths, *(m.align_bytes for m in matrices)) == 16
             own = {"lag": Varying(config.count("LAG") * groups), "PHASE": "lagged"}
             main = launch(**own, PREFETCH=wide and supports_pdl(device))
@@ -234,6 +236,12 @@ def _flat(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config
         yield from cost.flat.configs(problem, device, _default(cost, problem, device))
 
 
+def _replacement(cost: Persistent, problem: Problem, device: Device) -> Config:
+    footprint = partial(_footprint, cost, problem, device=device)
+    shortlist, default = _shortlist(cost, problem, device), _default(cost, problem, device)
+    return flat.replacement(shortlist, footprint, default, device)
+
+
 def _lagged(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
     """The likeliest comes first. The cap keeps all programs resident, without which it is slow."""
     (rows, cols), arch = problem.shape, device.arch
@@ -311,7 +319,8 @@ def _shortlist(cost: Persistent, problem: Problem, device: Device) -> Iterator[C
     widths = [(n, extra) for n in knobs["BLOCK_N"] if n < cols <= n + extra]
     if cols > _MAX_SINGLE_PASS_COLS:
         # A row that two pieces hold is faster so, although the model expects it to spill.
-        yield from itertools.islice(_lagged(cost, problem, device), int(not widths))
+        if not widths and lagged.saves_traffic(problem, cost.inputs, device):
+            yield from itertools.islice(_lagged(cost, problem, device), 1)
         widths += [(n, 0) for n in knobs["BLOCK_N"]]
     elif pipelined or not widths:
         widths.append((next_power_of_2(cols), 0))
@@ -367,6 +376,7 @@ def _footprint(cost: Persistent, problem: Problem, config: Config, device: Devic
     if cost.flat and flat.runs_flat(problem, config):
         main = cost.flat.footprint(problem, config, device, cost.inputs, 1, grads)
         return replace(main, minor=(_reduce_footprint(cols, main.programs, grads, item),))
+    config = _replacement(cost, problem, device) if config.get("FLAT") else config
     block_m, block_n = config.count("BLOCK_M"), tile_width(config)
     groups, chunks = _grid(problem, config, device)
     inputs, matrices = cost.inputs, cost.inputs + 1

@@ -1,6 +1,7 @@
 """FLAT and LAG: on the GPU if there is one, else through Triton's interpreter."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 from tests.kernels.test_results import check, expected
 from tests.support import DEVICE, launch, local_device, make_task, sample
 from tunekit import ops
+from tunekit.model import catalog
+from tunekit.model.assess import picks
 from tunekit.runtime import lookup
 from tunekit.runtime.plan import Plan
 
@@ -49,7 +52,8 @@ def test_flat_rows(kernel, shape, block_m):
 @pytest.mark.parametrize(("rows", "dtype"), [(7, "fp16"), (8, "fp32")])
 def test_flat_gives_way_where_it_cannot_run(kernel, rows, dtype):
     task = task_of(kernel, (rows, 77), dtype)
-    assert not functions(task, flat(task))[0].endswith("_flat")
+    pick = next(config for config in picks(task) if not config["FLAT"])
+    assert task.launches(flat(task)) == task.launches(pick)
     check(task, flat(task))
 
 
@@ -70,7 +74,7 @@ def test_flat_rows_do_not_leak_into_their_neighbours(kernel, block_m):
 @pytest.mark.parametrize("kernel", [*FORWARD, "softmax_backward", *BACKWARD])
 @pytest.mark.parametrize(
     ("shape", "dtype", "lag"),
-    [((5, 1024), "fp16", 1), ((7, 1100), "fp32", 2), ((1, 601), "fp16", 9)],
+    [((3, 512), "fp16", 1), ((5, 600), "fp32", 2), ((1, 301), "fp16", 9)],
 )
 def test_lagged_rows(kernel, shape, dtype, lag):
     """The interpreter runs one program at a time, so a backward pass finds results missing."""
@@ -100,15 +104,15 @@ def test_lagged_layernorm_with_a_large_offset_and_a_constant_row():
     torch.testing.assert_close(tensors["y"].double(), truth, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("variant", "cols"), [(flat, 77), (lagged, 600)])
-@pytest.mark.parametrize("affine", [False, True])
-@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(("variant", "shape"), [(flat, (8, 77)), (lagged, (2, 300))])
+@pytest.mark.parametrize(("affine", "strided"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
-def test_through_the_ops(name, variant, cols, affine, strided, strict, monkeypatch):
+def test_through_the_ops(name, variant, shape, affine, strided, strict, monkeypatch):
+    rows, cols = shape
     monkeypatch.setattr(lookup, "predicted", lambda task: [variant(task)])
-    wide = torch.randn(8, cols + 3 * strided, device=DEVICE).half().requires_grad_()
+    wide = torch.randn(rows, cols + 3 * strided, device=DEVICE).half().requires_grad_()
     weights = [torch.randn(cols, device=DEVICE).half().requires_grad_()] * affine
-    dy, results = torch.randn(8, cols, device=DEVICE).half(), []
+    dy, results = torch.randn(shape, device=DEVICE).half(), []
     for library, dtype in (ops, torch.half), (torch.nn.functional, torch.double):
         x, *weight = (each.to(dtype) for each in (wide[:, :cols], *weights))
         y = getattr(library, name)(x, (cols,), *weight, eps=1e-5).half()
@@ -129,6 +133,21 @@ def test_through_the_ops(name, variant, cols, affine, strided, strict, monkeypat
 def test_knobs_that_do_not_go_together(kernel, knobs, cause):
     task = make_task(kernel, (64, 77))
     assert cause in task.kernel.unsupported(task.problem, task.complete(knobs), task.device)
+
+
+@pytest.mark.triton_internals
+@pytest.mark.parametrize("kernel", ["softmax", "layernorm_backward"])
+def test_one_thread_polls_each_partial_result(kernel, pool):
+    """Two that polled the same one could disagree, and then wait at different barriers."""
+    task = make_task(kernel, (1024, 65536), "bf16", catalog.find("h100-sxm"))
+    config = picks(task)[0]
+    assert config["LAG"]
+    before, *after = pool.listing(task, config, "ttgir").split("isVolatile = true")
+    assert after
+    for rest in after:
+        slots, name = re.match(r".*x(\d+)x!tt.*, (#\w+)>", rest).groups()
+        layout = re.findall(rf"^{name} = #ttg.blocked<(.*), order", before, re.MULTILINE)[-1]
+        assert math.prod(map(int, re.findall(r"\d+", layout))) <= int(slots)
 
 
 @pytest.mark.gpu

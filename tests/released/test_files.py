@@ -58,7 +58,8 @@ def test_a_search_resumes_from_optunas_storage(tmp_path, monkeypatch):
 
     with pytest.warns(UserWarning, match="from an earlier version"):
         first = resume(8)
-    assert first[:6] == [trial.config for trial in STUDY.trials[:6]]
+    task = make_task("softmax", (64, 256), "fp16")
+    assert first[:6] == [task.complete(trial.config) for trial in STUDY.trials[:6]]
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert resume(9)[:8] == first
 
@@ -67,7 +68,7 @@ def test_a_search_resumes_from_optunas_storage(tmp_path, monkeypatch):
 def test_a_built_in_kernels_winner_is_found(released_store):
     (saved,) = (winner for winner in winners.everything() if winner.kernel == "softmax")
     task = make_task("softmax", (8, 96), "fp32")
-    assert lookup.stored(task)[0].config == saved.config
+    assert lookup.stored(task)[0].config == task.complete(saved.config)
     x = torch.randn(8, 96)
     torch.testing.assert_close(tunekit.ops.softmax(x), x.softmax(-1))
 

@@ -1,5 +1,7 @@
 """The model's whole verdict on a config, and on a space."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from tunekit.core.config import Config
@@ -101,13 +103,18 @@ def ranking(task: Task, space: Space) -> list[Assessment]:
 
 def picks(task: Task) -> list[Config]:
     """The kernel's shortlist, best first. It takes a few milliseconds, and `ranking` hundreds."""
-    shortlist, device, arch = task.kernel.shortlist, task.device, task.device.arch
-    times_us = {}
-    for config in shortlist(task.problem, device) if shortlist else ():
-        footprint = task.footprint(config)
+    shortlist, device = task.kernel.shortlist, task.device
+    listed = shortlist(task.problem, device) if shortlist else ()
+    return fastest_first({config: task.footprint(config) for config in listed}, device) or [
+        v.config for v in ranking(task, task.space())[:32] if not v.objection
+    ]
+
+
+def fastest_first(footprints: Mapping[Config, Footprint], device: Device) -> list[Config]:
+    """Those that are expected to launch, and are not certain to spill."""
+    times_us, arch = {}, device.arch
+    for config, footprint in footprints.items():
         usage = estimate(footprint, arch)
         if not (cannot_launch_reason(usage, arch) or certain_spill(footprint, arch)):
             times_us[config] = Prediction(footprint, usage, device).time_us
-    if not times_us:
-        return [v.config for v in ranking(task, task.space())[:32] if not v.objection]
     return sorted(times_us, key=times_us.__getitem__)

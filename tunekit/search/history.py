@@ -10,7 +10,7 @@ import hashlib
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -32,6 +32,7 @@ from tunekit.store.study import Best, decode_config
 
 _STATES = {"ok": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 _REJECTED = "rejected: "
+_HEIR = "continued_as"
 
 
 def describe(task: Task, space: Space, source: str, versions: Mapping[str, str]) -> dict[str, Any]:
@@ -58,24 +59,32 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:12]
 
 
-def _earlier_name(storage: Storage, name: str, description: Mapping[str, Any]) -> str | None:
-    """The study that version 0.1.0 began for this search, under a shorter hash of the code."""
+def _earlier_study(
+    storage: Storage, name: str, description: Mapping[str, Any]
+) -> optuna.Study | None:
+    """What version 0.1.0 began for this search, under a shorter hash and with fewer knobs."""
     stem = name.rpartition("-")[0]
     studies = {s.study_name: s.user_attrs for s in storage.backend.get_all_studies()}
     for other, attrs in () if name in studies else reversed(studies.items()):
-        # Its name is the digest of its description, in which only the code may differ.
-        began_as = attrs.get("began_as", attrs.get("code"))
-        if other == f"{stem}-{_digest({**description, 'code': began_as})}":
-            if attrs["code"] == description["code"]:
-                return other
-            if len(attrs["code"]) < len(description["code"]):
-                warnings.warn(
-                    f"the study {other} is from an earlier version, whose hash of the code cannot "
-                    "be compared. It is resumed, and its best configs are checked and timed again.",
-                    stacklevel=2,
-                )
-                return other
+        # Its name is the digest of its description, in which only these may differ.
+        own = {key: attrs.get(key) for key in ("code", "space")}
+        same_search = other == f"{stem}-{_digest({**description, **own})}"
+        if same_search and len(attrs["code"]) < len(description["code"]) and _HEIR not in attrs:
+            warnings.warn(
+                f"the study {other} is from an earlier version, whose hash of the code cannot "
+                f"be compared. It goes on as {name}, and its best configs are checked and timed "
+                "again.",
+                stacklevel=2,
+            )
+            return create_study(storage=storage.backend, study_name=other, load_if_exists=True)
     return None
+
+
+def _trials(study: optuna.Study) -> list[Trial]:
+    # Trials that other tools have added have no status.
+    records = [t.user_attrs for t in study.trials if "status" in t.user_attrs]
+    records += [note for key, note in study.user_attrs.items() if key.startswith(_REJECTED)]
+    return msgspec.convert(records, list[Trial], dec_hook=decode_config)
 
 
 @contextmanager
@@ -102,36 +111,41 @@ def _uninterrupted() -> Iterator[None]:
 
 class History:
     def __init__(
-        self, storage: Storage, name: str, description: Mapping[str, Any], space: Space
+        self, storage: Storage, task: Task, description: Mapping[str, Any], space: Space
     ) -> None:
+        self.name = study_name(task, description)
         self._storage = storage
         self._space = space
         self._distributions: dict[str, BaseDistribution] = {
             knob: CategoricalDistribution(values) for knob, values in space.knobs.items()
         }
         with storage.guard("read"):
-            self.name = _earlier_name(storage, name, description) or name
+            earlier = _earlier_study(storage, self.name, description)
+            inherited = _trials(earlier) if earlier else []
             self._study = create_study(
                 storage=storage.backend, study_name=self.name, load_if_exists=True
             )
-            notes = self._study.user_attrs
-            # Trials that other tools have added have no status.
-            records = [t.user_attrs for t in self._study.trials if "status" in t.user_attrs]
-            records += [note for key, note in notes.items() if key.startswith(_REJECTED)]
-            found = msgspec.convert(records, list[Trial], dec_hook=decode_config)
-        # A database may give the knobs in another order, and 2.0 as 2.
-        own = {config: config for config in space.configs}
-        self.trials: dict[Config, Trial] = {
-            own[trial.config]: msgspec.structs.replace(trial, config=own[trial.config])
-            for trial in found
-            if trial.config in own and not blames_machine(trial.reason)
-        }
+            self.trials = self._in_space(_trials(self._study), Config())
         # Written every time, so that a read-only storage shows before the search starts.
         with storage.guard("written"):
-            if self.name != name:
-                self._study.set_user_attr("began_as", notes.get("began_as", notes["code"]))
             for key, value in description.items():
                 self._study.set_user_attr(key, value)
+        if earlier:
+            # Optuna cannot widen a study's knobs, so the trials are copied.
+            for trial in self._in_space(inherited, task.default()).values():
+                self.add(trial)
+            with storage.guard("written"):
+                earlier.set_user_attr(_HEIR, self.name)
+
+    def _in_space(self, trials: Iterable[Trial], defaults: Config) -> dict[Config, Trial]:
+        # A database may give the knobs in another order, and 2.0 as 2.
+        own = {config: config for config in self._space.configs}
+        return {
+            config: msgspec.structs.replace(trial, config=config)
+            for trial in trials
+            if (config := own.get(defaults.replace(**trial.config))) is not None
+            and not blames_machine(trial.reason)
+        }
 
     def add(self, trial: Trial) -> None:
         """Write a trial, unless its config has one."""

@@ -45,7 +45,7 @@ class Tuner:
             about = history.describe(task, space, self._evaluator.source, versions())
             # Trials without their energy would be of no use.
             about |= {"metered": True} if settings.metered else {}
-            self.history = history.History(storage, history.study_name(task, about), about, space)
+            self.history = history.History(storage, task, about, space)
             self._search.resume(self.history.trials.values())
 
     @property

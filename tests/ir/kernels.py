@@ -202,3 +202,32 @@ def odd(x, n, KIND: tl.constexpr):
             offs = i * 64 + tl.arange(0, 64)
             tl.store(rows + offs, 2 * tl.load(rows + offs))
     tl.static_assert(KIND != "refused", "no such config")
+
+
+@triton.jit
+def adjusted_product(x, y, KIND: tl.constexpr):
+    ks = tl.arange(0, 64)
+    offs, acc = ks[:, None] * 64 + ks[None, :], tl.zeros((64, 64), tl.float32)
+    for k in range(8):
+        left, right = tl.load(x + k * 4096 + offs), tl.load(y + k * 4096 + offs)
+        if KIND == "computed":
+            right += 1
+        if KIND == "late":
+            right *= tl.load(y + k * 64 + ks)[None, :]
+        acc = tl.dot(left, right, acc)
+        if KIND == "decayed":
+            acc *= 0.5
+    tl.store(y + offs, acc)
+
+
+@triton.jit
+def add(x, y, out):
+    offs = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + offs, tl.load(x + offs) + tl.load(y + offs))
+
+
+@triton.jit
+def normalize(x, BLOCK: tl.constexpr):
+    pointers = x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(pointers)
+    tl.store(pointers, row / tl.sum(row))

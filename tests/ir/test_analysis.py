@@ -166,6 +166,8 @@ def test_a_grid_with_programs_to_spare_gives_no_total():
 def test_two_4_bit_values_share_a_byte():
     found = read(kernels.fp4_product, (1,), tensor(128, 64, dtype=torch.uint8), tensor(128, 128))
     assert found.reading.flops == 2 * 128**3
+    # Both operands are the one loaded tile, and neither is a scale.
+    assert found.step_buffer_bytes == 128 * 64
 
 
 def test_a_branch_that_is_taken_every_fourth_step():

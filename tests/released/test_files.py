@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 import warnings
+from unittest import mock
 
 import msgspec
 import pytest
@@ -15,6 +16,7 @@ from tests.released import program
 from tests.support import DATA, DEVICE, make_task
 from tunekit.measure.versions import versions
 from tunekit.runtime import lookup
+from tunekit.search.history import History
 from tunekit.store import winners
 from tunekit.workload import file
 
@@ -48,6 +50,7 @@ def test_a_search_resumes_from_optunas_storage(tmp_path, monkeypatch):
     path = tmp_path / "storage.sqlite3"
     path.write_bytes(gzip.decompress((SAMPLES / "storage.sqlite3.gz").read_bytes()))
     monkeypatch.setitem(versions(), "triton", STUDY.versions["triton"])
+    monkeypatch.setitem(versions(), "tunekit", "0.2.0")
 
     def resume(trials):
         # Afresh, another seed would try other configs first.
@@ -56,6 +59,9 @@ def test_a_search_resumes_from_optunas_storage(tmp_path, monkeypatch):
         study = tunekit.tune(*problem, device="h100-sxm", storage=url, **settings)
         return [trial.config for trial in study.trials[:trials]]
 
+    stopped = mock.patch.object(History, "add", side_effect=KeyboardInterrupt)
+    with stopped, pytest.warns(UserWarning, match="earlier"), pytest.raises(KeyboardInterrupt):
+        resume(8)
     with pytest.warns(UserWarning, match="from an earlier version"):
         first = resume(8)
     task = make_task("softmax", (64, 256), "fp16")

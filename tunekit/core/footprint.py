@@ -108,7 +108,7 @@ class Footprint(Struct, frozen=True, kw_only=True):
     # The widest loads and stores that alignment allows.
     load_width_bytes: int = 16
     store_width_bytes: int = 16
-    # The unused rest of the cache lines that a step's loads touch.
+    # The unused rest of the cache lines that a step touches, and what it moves twice.
     step_wasted_bytes: int = 0
     # Loads and stores by single threads, padding included; 0 to work them out from the bytes.
     tile_accesses: int = 0

@@ -115,8 +115,8 @@ class Profile:
             per_step=self._sample.count(op) * products * (batch[0] if batch else 1),
             computed=source not in self._sample.program.sites,
             chained=op.results[0] in feeding or not self._in_matrix.isdisjoint(op.operands[:2]),
-            # Triton lets only an fp32 accumulator run on, if nothing else in the step uses it and
-            # the right operand lies in the pipeline's buffers.
+            # Triton lets only an accumulator of floats run on, if nothing else in the step uses it
+            # and the right operand lies in the pipeline's buffers.
             awaited=not op.results[0].type.floating
             or any(user.name not in ("scf.yield", *DOTS) for user in op.results[0].users)
             or origin(op.operands[1]).op not in self._sample.program.sites,

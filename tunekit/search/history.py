@@ -60,15 +60,16 @@ def _digest(value: object) -> str:
 
 
 def _earlier_study(
-    storage: Storage, name: str, description: Mapping[str, Any]
+    storage: Storage, task: Task, description: Mapping[str, Any]
 ) -> optuna.Study | None:
-    """What version 0.1.0 began for this search, under a shorter hash and with fewer knobs."""
-    stem = name.rpartition("-")[0]
-    studies = {s.study_name: s.user_attrs for s in storage.backend.get_all_studies()}
-    for other, attrs in () if name in studies else reversed(studies.items()):
-        # Its name is the digest of its description, in which only these may differ.
-        own = {key: attrs.get(key) for key in ("code", "space")}
-        same_search = other == f"{stem}-{_digest({**description, **own})}"
+    """What version 0.1.0 began for this search, under a shorter hash of the code."""
+    name = study_name(task, description)
+    then = {**description, "versions": {**description["versions"], "tunekit": "0.1.0"}}
+    # The built-in kernels have gained knobs since.
+    may_differ = ("code",) if task.kernel.definition else ("code", "space")
+    for study in reversed(storage.backend.get_all_studies()):
+        other, attrs = study.study_name, study.user_attrs
+        same_search = other == study_name(task, then | {key: attrs.get(key) for key in may_differ})
         if same_search and len(attrs["code"]) < len(description["code"]) and _HEIR not in attrs:
             warnings.warn(
                 f"the study {other} is from an earlier version, whose hash of the code cannot "
@@ -120,7 +121,7 @@ class History:
             knob: CategoricalDistribution(values) for knob, values in space.knobs.items()
         }
         with storage.guard("read"):
-            earlier = _earlier_study(storage, self.name, description)
+            earlier = _earlier_study(storage, task, description)
             inherited = _trials(earlier) if earlier else []
             self._study = create_study(
                 storage=storage.backend, study_name=self.name, load_if_exists=True

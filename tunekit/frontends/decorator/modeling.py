@@ -38,10 +38,14 @@ class CallModel:
         call: Invocation,
         context: DeviceContext,
         front_end: FrontEnd,
+        flushed: bool = False,
     ) -> None:
-        """`front_end` keeps each IR, so that reading a config and compiling it share one."""
+        """`front_end` keeps each IR, so that reading a config and compiling it share one.
+
+        `flushed` is for times that are to be set against those of the default timer.
+        """
         self._configs, self._call, self._context = configs, call, context
-        self._front_end = front_end
+        self._front_end, self._flushed = front_end, flushed
         self._device = context.device or catalog.find(catalog.DEFAULT_DEVICE)
         self._analysis = Analysis(self._device)
         self._footprints: dict[Config, Footprint | Unmodeled] = {}
@@ -49,9 +53,12 @@ class CallModel:
     def footprint(self, config: Config) -> Footprint | Unmodeled:
         if config not in self._footprints:
             try:
-                self._footprints[config] = self._read(self._configs[config])
+                read = self._read(self._configs[config])
             except Exception as error:
-                self._footprints[config] = Unmodeled(_failure(error))
+                read = Unmodeled(_failure(error))
+            if isinstance(read, Footprint):
+                read = replace(read, flushed=self._flushed)
+            self._footprints[config] = read
         return self._footprints[config]
 
     def verdict(self, config: Config) -> Assessment:
@@ -155,7 +162,7 @@ class ModeledRunner(ArgumentRunner):
         *rest: Any,
     ) -> None:
         super().__init__(configs, call, options, context, *rest)
-        self.model = CallModel(configs, call, context, self._front_end)
+        self.model = CallModel(configs, call, context, self._front_end, not options.do_bench)
         self._unread: deque[Config] = deque()
 
     def compile(self, config: Config) -> Future[Build]:

@@ -10,6 +10,7 @@ import torch
 
 from tests.support import environment, make_task
 from tunekit import registry
+from tunekit.kernels.rowwise import tiles
 from tunekit.store import codehash
 
 
@@ -89,3 +90,10 @@ def hashed(text):
 )
 def test_what_counts(text, old, new, counts):
     assert (hashed(text) != hashed(text.replace(old, new))) == counts
+
+
+def test_a_sentinel_that_the_interpreter_adds_to_a_module_does_not_count(monkeypatch):
+    launches = registry.find("softmax").launches
+    before = codehash.code_hash(launches)
+    monkeypatch.setattr(tiles, "_MISSING", object(), raising=False)
+    assert codehash.code_hash(launches) == before

@@ -156,7 +156,8 @@ class _Walker:
         members = self._variables({**slots, **getattr(value, "__dict__", {})}, sorted(self.names))
         if not isinstance(value, ModuleType):
             return members
-        # The interpreter adds its own imports, such as `partial`, to a kernel's module.
+        # The interpreter adds its own imports, such as `partial`, and sentinels to a module.
+        members = [(name, m) for name, m in members if type(m) is not object]
         named = type | ModuleType | FunctionType | TypeVar
         return [(name, m) for name, m in members if not isinstance(m, named) or self._follows(m)]
 

@@ -1,8 +1,11 @@
-"""Turn the output of `tunekit bench --json` into the tables of docs/benchmarks.md.
+"""Turn the output of `tunekit bench --json` into studies/benchmarks.md.
 
-python scripts/bench_tables.py bench.json...
+python scripts/bench_tables.py studies/benchmarks/*.json.gz > studies/benchmarks.md
+
+Results that include torch.compile make the table of peers, and the others all the rest.
 """
 
+import gzip
 import json
 import statistics
 import sys
@@ -11,14 +14,22 @@ from pathlib import Path
 
 # The first of these that a kernel has is its speed limit. torch stands for cuBLAS.
 LIMITS = ("copy", "add", "move", "sum", "torch")
-RIVALS = ("torch", "torch.compile", "liger", "fused", "default")
-USUAL = ("bfloat16", "nt", 1, False, "none")
+PEERS = ("torch", "torch.compile", "liger")
+USUAL = ("bfloat16", "nt", 1, False, "none", "silu", 0)
 
 
-def label(problem):
-    marks = [problem["dtype"], *problem["options"].values()]
+def read(path):
+    data = path.read_bytes()
+    return json.loads(gzip.decompress(data) if path.suffix == ".gz" else data)["results"]
+
+
+def label(result):
+    problem = result["problem"]
+    marks = {"dtype": problem["dtype"], **problem["options"]}
     words = [
-        "bias" if mark is True else str(mark) for mark in marks if mark is True or mark not in USUAL
+        name if mark is True else mark if isinstance(mark, str) else f"{name}={mark}"
+        for name, mark in marks.items()
+        if mark is True or mark not in USUAL
     ]
     return ", ".join(["x".join(map(str, problem["shape"])), *words])
 
@@ -32,46 +43,60 @@ def share(result, name="tunekit"):
     return time_us(result, limit) / time_us(result, name)
 
 
-def span(values):
-    return f"{min(values):.2f} to {max(values):.2f}" if values else "-"
+def speed(result, rival):
+    return f"{time_us(result, rival) / time_us(result):.2f}" if rival in result["timings"] else "-"
 
 
-def show(header, rows):
+def show(title, header, rows):
+    print(f"\n## {title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
-    print()
 
 
-results = [r for path in sys.argv[1:] for r in json.loads(Path(path).read_text())["results"]]
-kernels = defaultdict(dict)
-for result in results:
-    kernels[result["kernel"]][label(result["problem"])] = result
+def details(result):
+    variant = next((knob for knob in ("FLAT", "LAG") if result["config"].get(knob)), "")
+    shares = (f"{share(result, name):.2f}" for name in ("tunekit", "untuned"))
+    return [label(result), f"{time_us(result):.1f}", *shares, speed(result, "torch"), variant]
 
-# Kernels with the same problems share a table.
-tables = defaultdict(list)
-for kernel, problems in kernels.items():
-    tables[tuple(problems)].append(kernel)
-for problems, names in tables.items():
-    cells = {p: [kernels[name][p] for name in names] for p in problems}
-    rows = [[p, *(f"{time_us(r):.1f} ({share(r):.2f})" for r in cells[p])] for p in problems]
-    show(["Problem", *names], rows)
 
-rows = []
-for kernel, problems in kernels.items():
-    have = {n: [r for r in problems.values() if n in r["timings"]] for n in (*RIVALS, "untuned")}
-    speeds = [span([time_us(r, name) / time_us(r) for r in have[name]]) for name in RIVALS]
-    rows.append([kernel, *speeds, span([share(r, "untuned") for r in have["untuned"]])])
-show(["Speed against", *RIVALS, "Untuned, share of the limit"], rows)
+def summary(kernel, results):
+    untuned = [time_us(r) / time_us(r, "untuned") for r in results]
+    spreads = (list(map(share, results)), untuned)
+    cells = (f"{statistics.geometric_mean(each):.3f} ({min(each):.2f})" for each in spreads)
+    return [f"`{kernel}`", str(len(results)), *cells]
 
-UNLIKE = ("float16", "bias", "50257")
-plain = [r for name, r in kernels["gemm"].items() if not any(word in name for word in UNLIKE)]
-if plain:
-    mean = statistics.geometric_mean(map(share, plain))
-    print(f"Over {len(plain)} aligned bf16 GEMMs, the geometric mean is {mean:.3f} of cuBLAS.")
-    print(f"The worst has {min(map(share, plain)):.3f}.")
-drift = max(abs(result["study_us"] / time_us(result) - 1) for result in results)
-spread = max(r["timings"]["tunekit"]["spread_us"] / time_us(r) for r in results)
-print(f"The studies' times are within {drift:.1%} of these. The widest spread is {spread:.1%}.")
-for result in results:
-    for name, reason in result["failures"].items():
-        print(f"{name} failed on {result['kernel']} {label(result['problem'])}: {reason}")
+
+def main(paths):
+    results = [result for path in paths for result in read(Path(path))]
+    with_peers, kernels = [], defaultdict(list)
+    for result in results:
+        is_peer = "torch.compile" in result["timings"] | result["failures"]
+        (with_peers if is_peer else kernels[result["kernel"]]).append(result)
+    # cuBLAS is slow at an odd N, and its pair with an activation is not fused.
+    plain = [
+        r
+        for r in kernels.get("gemm", ())
+        if r["problem"]["shape"][1] % 8 == 0 and not r["problem"]["options"]["bias"]
+    ]
+    groups = {**kernels, "gemm, aligned and with no bias": plain}
+
+    print("# Benchmarks by problem\n\n`scripts/bench_tables.py` writes this from `benchmarks/`.")
+    print("[The summary](../docs/benchmarks.md#kernels) has the card and the method.")
+    header = ["Kernel", "Problems", "Share of the limit", "Untuned, share of the tuned speed"]
+    rows = [summary(kernel, own) for kernel, own in groups.items() if own]
+    show("Geometric means, and the worst", header, rows)
+    rows = [[f"`{r['kernel']}`", label(r), *(speed(r, peer) for peer in PEERS)] for r in with_peers]
+    show("Speed against peers", ["Kernel", "Problem", *PEERS], rows)
+    header = ["Problem", "Tuned, us", "Share of the limit", "… untuned", "Against torch", "Variant"]
+    for kernel, own in kernels.items():
+        show(f"`{kernel}`", header, map(details, own))
+
+    drift = max(abs(result["study_us"] / time_us(result) - 1) for result in results)
+    print(f"\nThe studies' times are within {drift:.1%} of these.")
+    for result in results:
+        for name, reason in result["failures"].items():
+            print(f"\n{name} failed on `{result['kernel']}` {label(result)}: {reason}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

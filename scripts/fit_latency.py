@@ -21,6 +21,8 @@ from tunekit.model.schedule import Wave
 
 # The clock over the one that the datasheet's rate is for, and the widths of an SM's data paths.
 KNOWN = {"matrix_boost": 1.08, "load_bytes_per_cycle": 64.0, "shared_bytes_per_cycle": 128.0}
+# In no sweep does a row kernel take under 1.21 ns for each program, on 132 SMs at 1980 MHz.
+KNOWN |= {"dependent_dispatch_cycles": 315.0}
 # An error that all of a problem's configs share changes no ranking, so most of it is forgiven.
 FORGIVEN = 0.8
 # Errors in log time past this count by their size and not by their square.

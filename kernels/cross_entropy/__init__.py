@@ -191,9 +191,10 @@ class _Passes:
             threads = config.count("num_warps") * device.arch.lanes
             vectors = config.count("BLOCK_N") * problem.item_bytes // (16 * threads)
             if large and self.twice and supports_pdl(device):
-                # Two or four programs share an SM, so that one loads while another computes.
-                shape = (2 * threads, vectors, config["KEEP"], config["maxnreg"])
-                likely = shape == (self._threads(problem), 4, 1, 64)
+                # A quarter of the row or so stays in registers, and 1024 threads fill an SM's.
+                size = 256 if cols * problem.item_bytes <= 2**16 else self._threads(problem)
+                shape = (threads, vectors, config["KEEP"], config["maxnreg"])
+                likely = shape == (size, 4, 1, 64 if size < 1024 else None)
             elif config.get("KEEP"):
                 likely = False
             elif large:

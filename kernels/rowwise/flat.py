@@ -15,6 +15,7 @@ from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
 from tunekit.core.launch import Launch, Operand
 from tunekit.core.problem import ITEM_BYTES, Problem
+from tunekit.kernels._pdl import supports_pdl
 from tunekit.kernels._register_cap import cap_settings
 from tunekit.kernels.rowwise import geometry
 from tunekit.model.assess import fastest_first
@@ -99,6 +100,7 @@ class Flat:
             working_bytes=4 * inputs * size,
             carried_bytes=4 * grads * size,
             step_accesses=(inputs + outputs) * size // 8,
+            dependent=supports_pdl(device),
             **cap_settings(config),
         )
 

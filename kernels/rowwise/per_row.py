@@ -25,6 +25,7 @@ from tunekit.core.kernel import access_bytes
 from tunekit.core.launch import MAX_SCRATCH_BYTES, Fixed, Launch, Operand, Varying
 from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.core.space import FLAG, Space
+from tunekit.kernels._pdl import supports_pdl
 from tunekit.kernels._register_cap import cap_is_useful, cap_knob, cap_settings
 from tunekit.kernels.rowwise import flat, geometry, lagged
 from tunekit.kernels.rowwise.flat import Flat
@@ -37,8 +38,6 @@ _MAX_SINGLE_PASS_COLS = 65536
 _SPLIT_PROGRAMS_PER_SM = 24
 # For shorter rows, in all the inputs, L2 holds what the loop reads twice.
 _MIN_LAGGED_BYTES = 2**16
-# From here on, realigning each row costs less than FLAT's trips through shared memory.
-_WIDE_FLAT_COLS = 512
 # The shares of L2 that the chunks in between may take.
 _LAG_SHARES = 0.165, 0.21, 0.125
 
@@ -253,7 +252,7 @@ def _shortlist(cost: PerRow, problem: Problem, device: Device) -> Iterator[Confi
     if lagged.saves_traffic(problem, cost.inputs, device):
         yield from itertools.islice(_lagged(cost, problem, device), 1)
     # FLAT compiles for each width. Weights fix that, but a softmax may meet a new one at any call.
-    if cost.shared_vectors and cols < _WIDE_FLAT_COLS:
+    if cost.shared_vectors:
         yield from itertools.islice(_flat(cost, problem, device), 1)
     for block_n, extra, block_m, warps in itertools.product(
         *(knobs[name] for name in ("BLOCK_N", "EXTRA_N", "BLOCK_M", "num_warps"))
@@ -364,6 +363,7 @@ def _footprint(cost: PerRow, problem: Problem, config: Config, device: Device) -
         thread_rows=elements // columns,
         step_accesses=accesses,
         step_edges=edges,
+        dependent=supports_pdl(device),
         **cap_settings(config),
     )
     if not config["SPLIT"] or not cost.reductions:

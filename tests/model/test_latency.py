@@ -102,3 +102,10 @@ def test_a_tile_too_large_for_its_registers_spills_in_every_step():
         return assess(task, config, usage).predicted_us - assess(task, config, spared).predicted_us
 
     assert spill_cost_us(4096) > 3 * spill_cost_us(1024)
+
+
+def test_tiny_programs_are_bound_by_their_dispatch():
+    study = load(ROOT / "studies" / "h100-sxm" / "softmax-131072x128-bf16.json")
+    task = make_task("softmax", study.problem.shape)
+    predicted_us = assess(task, task.default()).predicted_us
+    assert predicted_us == pytest.approx(study.baselines["default"].time_us, rel=0.05)

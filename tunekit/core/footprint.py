@@ -164,6 +164,8 @@ class Footprint(Struct, frozen=True, kw_only=True):
 
     # The config's other launches, if it has any.
     minor: tuple["Footprint", ...] = ()
+    # Each program takes part in a programmatic dependent launch.
+    dependent: bool = False
     # It is timed by itself on flushed caches, as the decorator does it, and not in a CUDA graph.
     flushed: bool = False
     # None for one that was written by hand.

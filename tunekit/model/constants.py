@@ -55,6 +55,8 @@ class Constants(Struct, frozen=True, kw_only=True):
     dispatch_cycles: float
     reduction_cycles: float
     warp_sync_cycles: float
+    # Under a dependent launch, an SM starts programs no more often than this.
+    dependent_dispatch_cycles: float
 
     # The instructions that a load or store stands for, and 16 bytes through a row's pipeline.
     access_instructions: float

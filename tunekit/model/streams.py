@@ -15,6 +15,7 @@ class StreamCounts(NamedTuple):
     steps: int
     warps: int
     pipelined: bool
+    dependent: bool
     # Steps that a load has in which to arrive.
     lead: int
     # For each thread.
@@ -60,6 +61,7 @@ def count(footprint: Footprint, usage: Usage, device: Device, wave: Wave) -> Str
         steps=steps,
         warps=usage.num_warps,
         pipelined=ahead,
+        dependent=footprint.dependent,
         lead=lead,
         instructions=footprint.tile_vector_ops / threads,
         accesses=accesses / threads,
@@ -120,6 +122,8 @@ def price(n: StreamCounts, waves: tuple[Wave, Wave], card: Card, c: Constants) -
     sharpness = 1 + (c.overlap - 1) * n.phases / (n.phases + c.mixing_phases)
     # No load is left to hide the last step. Partial sums conflict, and so take a cycle each.
     ramp = c.fill_share * cold + running / n.steps + tiles * n.column_sums
-    steady = blend(sharpness, on_chip, dram)
-    waiting, dispatch = rounds * (path - running), tiles * c.dispatch_cycles
+    dispatch = tiles * longer(c.dispatch_cycles, n.dependent * c.dependent_dispatch_cycles)
+    # Programs are started during the launch and the ramp too.
+    steady = longer(blend(sharpness, on_chip, dram), dispatch - ramp - card.launch_cycles)
+    waiting = rounds * (path - running)
     return Cycles(ramp, steady, dram, tiles * link, tiles * issue, waiting, dispatch)

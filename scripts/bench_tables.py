@@ -1,8 +1,9 @@
 """Turn the output of `tunekit bench --json` into studies/benchmarks.md.
 
-python scripts/bench_tables.py studies/benchmarks/*.json.gz > studies/benchmarks.md
+python scripts/bench_tables.py studies/benchmarks/* studies/h100-sxm/* > studies/benchmarks.md
 
-Results that include torch.compile make the table of peers, and the others all the rest.
+A study stands in for a problem that has no earlier result. Results that include torch.compile make
+the table of peers.
 """
 
 import gzip
@@ -20,7 +21,12 @@ USUAL = ("bfloat16", "nt", 1, False, "none", "silu", 0)
 
 def read(path):
     data = path.read_bytes()
-    return json.loads(gzip.decompress(data) if path.suffix == ".gz" else data)["results"]
+    found = json.loads(gzip.decompress(data) if path.suffix == ".gz" else data)
+    if "results" in found:
+        return found["results"]
+    timings = {"tunekit": found["best"], **found["baselines"]}
+    own = {"config": found["best"]["config"], "study_us": found["best"]["time_us"]}
+    return [found | own | {"timings": timings, "failures": {}}]
 
 
 def label(result):
@@ -55,23 +61,30 @@ def show(title, header, rows):
 
 def details(result):
     variant = next((knob for knob in ("FLAT", "LAG") if result["config"].get(knob)), "")
-    shares = (f"{share(result, name):.2f}" for name in ("tunekit", "untuned"))
+    shares = (
+        f"{share(result, name):.2f}" if name in result["timings"] else "-"
+        for name in ("tunekit", "untuned")
+    )
     return [label(result), f"{time_us(result):.1f}", *shares, speed(result, "torch"), variant]
 
 
 def summary(kernel, results):
-    untuned = [time_us(r) / time_us(r, "untuned") for r in results]
-    spreads = (list(map(share, results)), untuned)
-    cells = (f"{statistics.geometric_mean(each):.3f} ({min(each):.2f})" for each in spreads)
+    untuned = [time_us(r) / time_us(r, "untuned") for r in results if "untuned" in r["timings"]]
+    cells = (
+        f"{statistics.geometric_mean(each):.3f} ({min(each):.2f})" if each else "-"
+        for each in (list(map(share, results)), untuned)
+    )
     return [f"`{kernel}`", str(len(results)), *cells]
 
 
 def main(paths):
     results = [result for path in paths for result in read(Path(path))]
-    with_peers, kernels = [], defaultdict(list)
+    with_peers = [r for r in results if "torch.compile" in r["timings"] | r["failures"]]
+    kernels = defaultdict(list)
     for result in results:
-        is_peer = "torch.compile" in result["timings"] | result["failures"]
-        (with_peers if is_peer else kernels[result["kernel"]]).append(result)
+        if label(result) not in map(label, kernels[result["kernel"]]):
+            kernels[result["kernel"]].append(result)
+    kernels = dict(sorted(kernels.items()))
     # cuBLAS is slow at an odd N, and its pair with an activation is not fused.
     plain = [
         r
@@ -80,13 +93,14 @@ def main(paths):
     ]
     groups = {**kernels, "gemm, aligned and with no bias": plain}
 
-    print("# Benchmarks by problem\n\n`scripts/bench_tables.py` writes this from `benchmarks/`.")
+    print("# Benchmarks by problem\n\n`scripts/bench_tables.py` writes this.")
     print("[The summary](../docs/benchmarks.md#kernels) has the card and the method.")
     header = ["Kernel", "Problems", "Share of the limit", "Untuned, share of the tuned speed"]
     rows = [summary(kernel, own) for kernel, own in groups.items() if own]
     show("Geometric means, and the worst", header, rows)
     rows = [[f"`{r['kernel']}`", label(r), *(speed(r, peer) for peer in PEERS)] for r in with_peers]
-    show("Speed against peers", ["Kernel", "Problem", *PEERS], rows)
+    if rows:
+        show("Speed against peers", ["Kernel", "Problem", *PEERS], rows)
     header = ["Problem", "Tuned, us", "Share of the limit", "… untuned", "Against torch", "Variant"]
     for kernel, own in kernels.items():
         show(f"`{kernel}`", header, map(details, own))

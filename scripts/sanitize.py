@@ -10,6 +10,8 @@ import sys
 # With an allocation for each tensor, an overrun cannot land in a neighbour.
 UNCACHED = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 ROWS = [(19, 3), (24, 577), (301, 1001), (8, 20011), (3, 70000)]
+# These have enough rows for FLAT and for LAG.
+ROWS += [(8456, 77), (2120, 301), (220, 40008)]
 PRODUCTS = [
     ((200, 264, 72), {"layout": "nt", "bias": True, "activation": "gelu_tanh"}),
     ((136, 200, 1048), {"layout": "tn", "batch": 3}),
@@ -28,7 +30,8 @@ def paths(task):
     found = {}
     for config in configs:
         flags = [config.get(knob) for knob in ("variant", "SPLIT", "REALIGN", "SPLIT_STORE")]
-        flags += [bool(config.get("EXTRA_N")), config.get("SPLIT_K", 1) > 1]
+        flags += [bool(config.get(knob)) for knob in ("EXTRA_N", "FLAT", "LAG")]
+        flags.append(config.get("SPLIT_K", 1) > 1)
         flags.append(config["num_stages"] > 1)
         flags.append("variant" not in config and config["BLOCK_N"] < task.problem.shape[1])
         if tuple(flags) not in found and not assess(task, config).objection:

@@ -107,6 +107,9 @@ class PerRow:
         arguments["SLOTS"] = geometry.partial_slots(chunks, config, device)
         if lag := _lag_rows(problem, config, device):
             arguments |= {"lag": Varying(lag), "PHASE": "lagged"}
+            if self.shared_vectors:
+                # Weights fix the width anyway, and knowing it saves a third of the registers.
+                arguments["cols"] = Fixed(cols)
             main = Launch.of(self.function, (rows + lag) * chunks, config, **arguments)
             return [lagged.clear_launch(partials, device), main]
         launch = partial(Launch.of, self.function, programs * chunks, config, **arguments)

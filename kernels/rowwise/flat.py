@@ -5,7 +5,7 @@ end on a 16-byte boundary, get the model's pick among the other configs.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,15 +113,11 @@ def runs_flat(problem: Problem, config: Config, *matrices: Operand) -> bool:
     return bool(config["FLAT"]) and dense and problem.item_bytes == 2 and rows * cols % 8 == 0
 
 
-def replacement(
-    shortlist: Iterable[Config],
-    footprint: Callable[[Config], Footprint],
-    default: Config,
-    device: Device,
-) -> Config:
+def replacement(spec_fields: Mapping[str, Any], problem: Problem, device: Device) -> Config:
     """What runs where FLAT cannot, so that a winner with FLAT still serves its whole bucket."""
-    footprints = {config: footprint(config) for config in shortlist if not config["FLAT"]}
-    return next(iter(fastest_first(footprints, device)), default)
+    others = (config for config in spec_fields["shortlist"](problem, device) if not config["FLAT"])
+    footprints = {config: spec_fields["footprint"](problem, config, device) for config in others}
+    return next(iter(fastest_first(footprints, device)), spec_fields["default"](problem, device))
 
 
 def unsupported(problem: Problem, config: Config) -> str | None:

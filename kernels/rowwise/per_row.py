@@ -76,7 +76,9 @@ class PerRow:
     def footprint(self, problem: Problem, config: Config, device: Device) -> Footprint:
         if self.flat and flat.runs_flat(problem, config):
             return self.flat.footprint(problem, config, device, self.inputs, self.outputs, 0)
-        config = _replacement(self, problem, device) if config.get("FLAT") else config
+        config = (
+            flat.replacement(self.spec_fields(), problem, device) if config.get("FLAT") else config
+        )
         return _footprint(self, problem, config, device)
 
     def launches(
@@ -84,7 +86,7 @@ class PerRow:
     ) -> list[Launch]:
         matrices = geometry.matrices(self.function, given)
         if config.get("FLAT") and not flat.runs_flat(problem, config, *matrices):
-            config = _replacement(self, problem, device)
+            config = flat.replacement(self.spec_fields(), problem, device)
         first = matrices[0]
         (rows, cols), item, width = first.shape, ITEM_BYTES[first.dtype], tile_width(config)
         align = _realigned_values(matrices) if config["REALIGN"] else 1
@@ -173,12 +175,6 @@ def _space(cost: PerRow, problem: Problem, device: Device) -> Space:
 def _flat(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:
     if cost.flat:
         yield from cost.flat.configs(problem, device, _default(cost, problem, device))
-
-
-def _replacement(cost: PerRow, problem: Problem, device: Device) -> Config:
-    footprint = partial(_footprint, cost, problem, device=device)
-    shortlist, default = _shortlist(cost, problem, device), _default(cost, problem, device)
-    return flat.replacement(shortlist, footprint, default, device)
 
 
 def _lagged(cost: PerRow, problem: Problem, device: Device) -> Iterator[Config]:

@@ -22,17 +22,16 @@ from tunekit.core.config import Config
 from tunekit.core.device import Device
 from tunekit.core.footprint import Footprint
 from tunekit.core.kernel import access_bytes
-from tunekit.core.launch import MAX_SCRATCH_BYTES, Launch, Operand, Varying
+from tunekit.core.launch import MAX_SCRATCH_BYTES, Launch, Varying
 from tunekit.core.problem import ITEM_BYTES, Problem
 from tunekit.core.space import Count, Space
-from tunekit.kernels._pdl import pdl_wait, supports_pdl
+from tunekit.kernels._pdl import supports_pdl
 from tunekit.kernels._register_cap import cap_is_useful, cap_knob, cap_settings
-from tunekit.kernels.rowwise import flat, geometry, lagged, tiles
+from tunekit.kernels.rowwise import column_sums, flat, geometry, lagged, tiles
 from tunekit.kernels.rowwise.flat import Flat
 from tunekit.kernels.rowwise.geometry import MAX_CHUNKS, tile_width
 from tunekit.model.resources import can_pipeline
 
-_REDUCE_WARPS = 8
 # Each element of a tile needs registers for two column sums, its weight, x and dy.
 _REGISTERS_PER_ELEMENT = 5
 # Past this many columns, a row and its column sums no longer fit in registers together.
@@ -65,34 +64,6 @@ def load(matrix: tl.tensor, stride: tl.tensor, offs: tl.tensor, tile: tl.tensor)
 def total(pair: tl.tensor) -> tl.tensor:
     """Two sums along each row, reduced as one tensor to share barriers."""
     return tiles.row_sum((tl.join(*pair),)).split()
-
-
-@triton.jit
-def reduce_column_sums(
-    sums: tl.tensor,
-    dweight: tl.tensor,
-    dbias: tl.tensor,
-    groups: tl.tensor,
-    cols: tl.tensor,
-    NUM_GRADS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """Add up `sums[group, grad, col]` over the groups. Programs alternate between the gradients."""
-    grad = tl.program_id(0) % NUM_GRADS
-    offs = tl.program_id(0) // NUM_GRADS * BLOCK_N + tl.arange(0, BLOCK_N)
-    pdl_wait(USE_PDL)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, groups, BLOCK_M):
-        group = start + tl.arange(0, BLOCK_M)[:, None].to(tl.int64)
-        ptrs = sums + (NUM_GRADS * group + grad) * cols + offs
-        acc += tl.load(ptrs, (group < groups) & (offs < cols), 0.0)
-    result = tl.sum(acc, 0)
-    if dweight is not None:
-        tl.store(dweight + offs, result, offs < cols * (1 - grad))
-    if dbias is not None:
-        tl.store(dbias + offs, result, offs < cols * grad)
 
 
 @dataclass(frozen=True)
@@ -132,11 +103,11 @@ class Persistent:
         rows, cols = problem.shape[0], given.get("cols", problem.shape[1])
         matrices = geometry.matrices(self.function, given)
         if config.get("FLAT") and not flat.runs_flat(problem, config, *matrices, given["dx"]):
-            config = _replacement(self, problem, device)
+            config = flat.replacement(self.spec_fields(), problem, device)
         groups, chunks = _grid(problem, config, device)
         groups = flat.programs(problem, config, device) if config.get("FLAT") else groups
         grads = {name: given.get(name) for name in ("dweight", "dbias")}
-        sums = _column_sums(groups, self.num_grads, cols) if any(grads.values()) else None
+        sums = column_sums.scratch(groups, self.num_grads, cols) if any(grads.values()) else None
         arguments = geometry.common_arguments(given, rows, config, device) | {
             "cols": cols,
             "partials": geometry.partials(rows, chunks) if chunks > 1 else None,
@@ -159,27 +130,7 @@ class Persistent:
             plan = [launch(PHASE="partial", sums=None).minor(), launch(PHASE="combine")]
         else:
             plan = [launch(PHASE="single")]
-        return [*plan, _reduce_launch(sums, cols, device, **grads)] if sums else plan
-
-
-def _reduce_launch(
-    sums: Operand, cols: int, device: Device, dweight: Operand | None, dbias: Operand | None
-) -> Launch:
-    """`cols` may be `Fixed`, so that the masks fold away."""
-    groups, num_grads, _ = sums.shape
-    block_m, block_n = _reduce_tile(cols)
-    return Launch.of(
-        reduce_column_sums,
-        num_grads * cdiv(cols, block_n),
-        Config(BLOCK_M=block_m, BLOCK_N=block_n, num_warps=_REDUCE_WARPS),
-        sums=sums,
-        dweight=dweight,
-        dbias=dbias,
-        groups=Varying(groups),
-        cols=cols,
-        NUM_GRADS=num_grads,
-        USE_PDL=supports_pdl(device),
-    ).minor()
+        return [*plan, column_sums.launch(sums, cols, device, **grads)] if sums else plan
 
 
 def _grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
@@ -188,16 +139,6 @@ def _grid(problem: Problem, config: Config, device: Device) -> tuple[int, int]:
     chunks = cdiv(cols, tile_width(config))
     groups = max(device.sms * config.count("programs_per_sm") // chunks, 1)
     return min(groups, cdiv(rows, config.count("BLOCK_M"))), chunks
-
-
-def _column_sums(groups: int, num_grads: int, cols: int) -> Operand:
-    return Operand.dense("sums", (groups, num_grads, cols), "float32", "scratch")
-
-
-def _reduce_tile(cols: int) -> tuple[int, int]:
-    """The last launch's tile: narrow enough to give every SM a program, and as tall as fits."""
-    block_n = min(max(next_power_of_2(cols) // 128, 8), 1024)
-    return 4096 // block_n, block_n
 
 
 def _switched_off(cost: Persistent) -> dict[str, Any]:
@@ -221,7 +162,7 @@ def _unsupported(problem: Problem, config: Config, device: Device) -> str | None
     if chunks > MAX_CHUNKS:
         return f"a row has at most {MAX_CHUNKS} chunks; raise BLOCK_N"
     partials_bytes = geometry.partials(rows, chunks).size_bytes if chunks > 1 else 0
-    if _column_sums(groups, 2, cols).size_bytes + partials_bytes > MAX_SCRATCH_BYTES:
+    if column_sums.scratch(groups, 2, cols).size_bytes + partials_bytes > MAX_SCRATCH_BYTES:
         return f"it would take more than {MAX_SCRATCH_BYTES >> 20} MiB of scratch memory"
     return None
 
@@ -234,12 +175,6 @@ def _space(cost: Persistent, problem: Problem, device: Device) -> Space:
 def _flat(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
     if cost.flat:
         yield from cost.flat.configs(problem, device, _default(cost, problem, device))
-
-
-def _replacement(cost: Persistent, problem: Problem, device: Device) -> Config:
-    footprint = partial(_footprint, cost, problem, device=device)
-    shortlist, default = _shortlist(cost, problem, device), _default(cost, problem, device)
-    return flat.replacement(shortlist, footprint, default, device)
 
 
 def _lagged(cost: Persistent, problem: Problem, device: Device) -> Iterator[Config]:
@@ -375,8 +310,8 @@ def _footprint(cost: Persistent, problem: Problem, config: Config, device: Devic
     (rows, cols), item, grads = problem.shape, problem.item_bytes, cost.num_grads
     if cost.flat and flat.runs_flat(problem, config):
         main = cost.flat.footprint(problem, config, device, cost.inputs, 1, grads)
-        return replace(main, minor=(_reduce_footprint(cols, main.programs, grads, item),))
-    config = _replacement(cost, problem, device) if config.get("FLAT") else config
+        return replace(main, minor=(column_sums.footprint(cols, main.programs, grads, item),))
+    config = flat.replacement(cost.spec_fields(), problem, device) if config.get("FLAT") else config
     block_m, block_n = config.count("BLOCK_M"), tile_width(config)
     groups, chunks = _grid(problem, config, device)
     inputs, matrices = cost.inputs, cost.inputs + 1
@@ -416,7 +351,7 @@ def _footprint(cost: Persistent, problem: Problem, config: Config, device: Devic
         step_accesses=matrices * elements // vec,
         **cap_settings(config),
     )
-    last = _reduce_footprint(cols, groups, grads, item)
+    last = column_sums.footprint(cols, groups, grads, item)
     if chunks == 1:
         return replace(main, minor=(last,))
     if config.get("LAG"):
@@ -431,25 +366,4 @@ def _footprint(cost: Persistent, problem: Problem, config: Config, device: Devic
         step_buffer_bytes=main.step_buffer_bytes + 4 * cost.sums * threads,
         exchange_bytes=min(4 * elements, 128 // item * threads) * converted,
         minor=(first, last),
-    )
-
-
-def _reduce_footprint(cols: int, groups: int, num_grads: int, item: int) -> Footprint:
-    block_m, block_n = _reduce_tile(cols)
-    programs, steps = num_grads * cdiv(cols, block_n), cdiv(groups, block_m)
-    return Footprint(
-        num_warps=_REDUCE_WARPS,
-        programs=programs,
-        tiles=programs,
-        steps=steps,
-        stages=1,
-        tile_elements=block_m * block_n,
-        # The sums are mostly still in L2, but are written back to DRAM in the end.
-        dram_bytes=4 * groups * cols,
-        step_load_bytes=4 * min(block_m, groups) * block_n,
-        tile_store_bytes=block_n * item,
-        tile_accesses=steps * block_m * block_n * 4 // access_bytes(4, cols),
-        tile_vector_ops=block_m * block_n * (6 * steps + 10),
-        tile_reductions=2,
-        tile_barriers=2,
     )

@@ -24,9 +24,7 @@ class Sweep:
         self.task = Task(
             registry.find(study.kernel), study.problem, catalog.find(study.device.name)
         )
-        # Knobs that are newer than the sweep were off.
-        newer = {k: v for k, v in self.task.default().items() if k not in study.best.config}
-        trials = tuple(replace(t, config=t.config.replace(**newer)) for t in study.trials)
+        trials = tuple(replace(t, config=self.task.complete(t.config)) for t in study.trials)
         self.study = study = replace(study, trials=trials)
         self.times_us = {trial.config: trial.time_us for trial in study.trials if trial.time_us}
         self.best_us = study.best.time_us

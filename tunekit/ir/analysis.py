@@ -41,7 +41,9 @@ class Analysis:
     It launches nothing and reads no tensor's values. Its methods do not raise.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, flushed: bool = True) -> None:
+        """`flushed` says how a jit function's call is timed. Launches are timed in a graph."""
+        self._flushed = flushed
         self._device = device
         self._binders: dict[Any, Any] = {}
         self._programs: dict[Any, Program | Unmodeled] = {}
@@ -61,7 +63,8 @@ class Analysis:
             if id(jit) not in self._binders:
                 self._binders[id(jit)] = jit, ttir.binder(jit, self._device.arch)
             bound, signature = self._binders[id(jit)][1](args, given)
-            return replace(self._read(self._code(jit, signature), bound, grid, given), flushed=True)
+            found = self._read(self._code(jit, signature), bound, grid, given)
+            return replace(found, flushed=self._flushed)
 
         return _attempt(read)
 
@@ -78,7 +81,8 @@ class Analysis:
             key = source.hash(), arch.name
             signature = ttir.Signature(source.signature, source.constants, source.attrs)
             code = _Code(source.fn, signature, key, lambda: _kept(key, lower))
-            return replace(self._read(code, seen.bound, grid, vars(seen.options)), flushed=True)
+            found = self._read(code, seen.bound, grid, vars(seen.options))
+            return replace(found, flushed=self._flushed)
 
         return _attempt(read)
 

@@ -180,11 +180,12 @@ class Function:
         if statement is None:
             raise Unmodeled(f"its IR could not be read at: {line[:60]}")
         results, name, text = statement.groups()
-        uses = _USE.findall(_STRING.sub("", text) if '"' in text else text)
+        code = _STRING.sub("", text) if '"' in text else text
         if name == "tt.dot_scaled":
             # With the scales last, its first operands are those of any dot.
             scale = rf" scale ({_NAME}(?:#\d+)?)"
-            uses = _USE.findall(" ".join([re.sub(scale, "", text), *re.findall(scale, text)]))
+            code = " ".join([re.sub(scale, "", code), *re.findall(scale, code)])
+        uses = _USE.findall(code)
         op = Op(name, text, block, [self._names[use] for use, bound in uses if not bound])
         block.ops.append(op)
         for label, passed in re.findall(r"(\^\w+)(\([^:]*)?", text) if name[:3] == "cf." else ():

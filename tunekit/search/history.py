@@ -69,8 +69,9 @@ def _earlier_study(
     may_differ = ("code",) if task.kernel.definition else ("code", "space")
     for study in reversed(storage.backend.get_all_studies()):
         other, attrs = study.study_name, study.user_attrs
-        same_search = other == study_name(task, then | {key: attrs.get(key) for key in may_differ})
-        if same_search and len(attrs["code"]) < len(description["code"]) and _HEIR not in attrs:
+        if _HEIR in attrs or len(str(attrs.get("code"))) >= len(description["code"]):
+            continue
+        if other == study_name(task, then | {key: attrs.get(key) for key in may_differ}):
             warnings.warn(
                 f"the study {other} is from an earlier version, whose hash of the code cannot "
                 f"be compared. It goes on as {name}, and its best configs are checked and timed "

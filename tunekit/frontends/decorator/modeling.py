@@ -45,20 +45,17 @@ class CallModel:
         `flushed` is for times that are to be set against those of the default timer.
         """
         self._configs, self._call, self._context = configs, call, context
-        self._front_end, self._flushed = front_end, flushed
+        self._front_end = front_end
         self._device = context.device or catalog.find(catalog.DEFAULT_DEVICE)
-        self._analysis = Analysis(self._device)
+        self._analysis = Analysis(self._device, flushed)
         self._footprints: dict[Config, Footprint | Unmodeled] = {}
 
     def footprint(self, config: Config) -> Footprint | Unmodeled:
         if config not in self._footprints:
             try:
-                read = self._read(self._configs[config])
+                self._footprints[config] = self._read(self._configs[config])
             except Exception as error:
-                read = Unmodeled(_failure(error))
-            if isinstance(read, Footprint):
-                read = replace(read, flushed=self._flushed)
-            self._footprints[config] = read
+                self._footprints[config] = Unmodeled(_failure(error))
         return self._footprints[config]
 
     def verdict(self, config: Config) -> Assessment:

@@ -40,6 +40,13 @@ def label(result):
     return ", ".join(["x".join(map(str, problem["shape"])), *words])
 
 
+def has_hidden_size(problem):
+    """As in training: many aligned rows in bf16, as wide as a model."""
+    rows, cols = problem["shape"]
+    wide = 768 <= cols <= 16384 and cols % 8 == 0
+    return wide and rows >= 8192 and problem["dtype"] == "bfloat16"
+
+
 def time_us(result, name="tunekit"):
     return result["timings"][name]["time_us"]
 
@@ -92,6 +99,9 @@ def main(paths):
         if r["problem"]["shape"][1] % 8 == 0 and not r["problem"]["options"]["bias"]
     ]
     groups = {**kernels, "gemm, aligned and with no bias": plain}
+    for kernel in ("layernorm_backward", "rms_norm_backward"):
+        own = [r for r in kernels.get(kernel, ()) if has_hidden_size(r["problem"])]
+        groups[f"{kernel}, hidden sizes of 768 to 16384"] = own
 
     print("# Benchmarks by problem\n\n`scripts/bench_tables.py` writes this.")
     print("[The summary](../docs/benchmarks.md#kernels) has the card and the method.")
